@@ -1,0 +1,1 @@
+"""The programs that mlc is measured on, and the scripts that measure them."""

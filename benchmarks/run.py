@@ -1,0 +1,143 @@
+"""Times the workloads on a GPU, and checks each inference result against the accuracy contract.
+
+    python -m benchmarks.run bert-fp16-b2 siglip-fp16-b64 --with cuda triton inductor
+
+Every variant compiles in its own process, all at once; then they are timed one at a time.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import mlc
+from benchmarks import accuracy
+from benchmarks.workloads import WORKLOADS, Workload
+from mlc.runtime.timing import milliseconds
+
+BEST_PEER_MS = {
+    "bert-fp16-b2": 0.542,
+    "bert-fp16-b64": 4.55,
+    "bert-fp32-b2": 1.87,
+    "bert-train-fp32-b2": 6.34,
+    "bert-train-fp32-b32": 53.5,
+    "residual-chain": 0.344,
+    "blenderbot-train-amp": 11.56,
+    "siglip-fp16-b1": 2.76,
+    "siglip-fp16-b64": 101.7,
+    "llama-1b-decode": 1.461,
+    "hf-bert-fp16-b8": 0.719,
+    "resnet50-fp16-b32": 1.449,
+    "gpt2-train-amp": 11.33,
+}
+"""The fastest of eager and Inductor's modes on an H100 80GB HBM3, with torch 2.11."""
+
+INFERENCE = [name for name in WORKLOADS if "train" not in name]
+VARIANTS: dict[str, dict[str, Any]] = {
+    "cuda": {"target": "cuda"},
+    "triton": {"target": "triton"},
+    "cuda-tuned": {"target": "cuda", "autotune": True, "freeze": True},
+    "triton-tuned": {"target": "triton", "autotune": True, "freeze": True},
+    "cuda-fp8": {"target": "cuda", "precision": "fp8"},
+    "inductor": {},
+}
+
+
+def compiled(workload: Workload, variant: str) -> Callable[..., Any]:
+    if variant == "inductor":
+        return torch.compile(workload.model, mode="reduce-overhead")
+    return mlc.compile(workload.model, strict=not workload.train, **VARIANTS[variant])
+
+
+def accuracy_text(workload: Workload, model: Callable[..., Any]) -> str:
+    for _ in range(3):  # The third call is a graph replay.
+        ours = workload.step(model)
+    exact = accuracy.in_float64(workload.model, workload.args)
+    found = accuracy.errors(ours, workload.step(workload.model), exact)
+    error, reference, allowed = max(found, key=lambda row: row[0] / row[2])
+    holds = all(row[0] <= row[2] for row in found)
+    return f"error {error:.2e}, eager's {reference:.2e}{'' if holds else f', OVER {allowed:.2e}'}"
+
+
+def kernel_times(step: Callable[[], object]) -> list[str]:
+    """From one kernel's end to the next one's, because a kernel may start early and wait."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(4):
+            step()
+        torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.end)
+    totals, counts = Counter[str](), Counter[str]()
+    for before, event in zip(events[-len(events) // 2 - 1 :], events[-len(events) // 2 :]):
+        totals[event.name] += event.time_range.end - max(before.time_range.end, event.time_range.start)
+        counts[event.name] += 1
+    return [
+        f"    {total / 2:9.1f} us = {counts[name] / 2:3g} x {total / counts[name]:7.2f}  {name[:60]}"
+        for name, total in totals.most_common(40)
+    ]
+
+
+def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: Any) -> None:
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    try:
+        try:
+            workload = WORKLOADS[name]("cuda", None)
+            model = compiled(workload, variant)
+            if "tuned" in variant:  # Tuning needs the GPU to itself.
+                gpu.acquire()
+            try:
+                start = time.perf_counter()
+                workload.step(model)
+                first_call = time.perf_counter() - start
+            finally:
+                if "tuned" in variant:
+                    gpu.release()
+            with gpu:
+                note = "" if workload.train or variant == "inductor" else accuracy_text(workload, model)
+                torch.cuda.empty_cache()
+        finally:
+            ready.wait()
+        with gpu:
+            ms = milliseconds(lambda: workload.step(model), torch.device("cuda"))
+            lines = kernel_times(lambda: workload.step(model)) if profile else []
+        rows.put((name, variant, ms, f"first call {first_call:.1f} s; {note}", lines))
+    except Exception:
+        rows.put((name, variant, None, "FAILED", traceback.format_exc().splitlines()[-12:]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all inference")
+    parser.add_argument("--with", dest="variants", nargs="+", default=["cuda"], choices=VARIANTS)
+    parser.add_argument("--profile", action="store_true", help="list the time of each kernel")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    jobs = [(name, variant) for name in args.workloads or INFERENCE for variant in args.variants]
+    context = multiprocessing.get_context("spawn")
+    shared = (context.Barrier(len(jobs)), context.Lock(), rows := context.Queue())
+    for job in jobs:
+        context.Process(target=measure, args=(*job, args.profile, *shared)).start()
+    found = sorted((rows.get() for _ in jobs), key=lambda row: jobs.index(row[:2]))
+    peers = {name: ms for name, variant, ms, *_ in found if variant == "inductor" and ms}
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for name, variant, ms, note, lines in found:
+        peer = min(BEST_PEER_MS[name], peers.get(name, BEST_PEER_MS[name]))
+        figures = f"{ms:8.3f} ms {peer / ms:5.2f}x" if ms else ""
+        print(f"{name:20} {variant:12} {figures}  {note}", *lines, sep="\n")
+    return int(any(row[2] is None or "OVER" in row[3] for row in found))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,21 @@
+"""mlc compiles PyTorch models to CUDA C++ or Triton, through several levels of IR."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlc.errors import MlcError
+
+if TYPE_CHECKING:
+    from mlc.backend import compile
+    from mlc.program import Program, lower
+
+__all__ = ["MlcError", "Program", "compile", "lower"]
+
+# These need PyTorch, which `mlc-opt` should not wait for.
+_LAZY = {"compile": "mlc.backend", "lower": "mlc.program", "Program": "mlc.program"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'mlc' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

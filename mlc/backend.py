@@ -1,0 +1,87 @@
+"""The backend that `torch.compile(backend="mlc")` finds."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from mlc import compilation, pipeline
+from mlc.collector import collector_paused
+from mlc.errors import UnsupportedError
+from mlc.importers import torch_hooks
+from mlc.importers.aten import LOWERINGS
+from mlc.importers.fx import Interface, import_graph, with_literals
+from mlc.options import Options, parse_options
+
+BoxedFunction = Callable[[list[Any]], Sequence[Any]]
+"""Takes its arguments as a list and empties it, so that backward can free what it has used."""
+
+
+def compile(
+    model: Callable[..., Any],
+    *,
+    mode: str | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="mlc", options=options)`, with the options checked at once."""
+    checked = asdict(parse_options(options, mode))
+    return torch.compile(model, backend="mlc", dynamic=dynamic, fullgraph=fullgraph, options=checked)
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    compiler = partial(_compile_aten, parse_options(options or {}, mode))
+    with collector_paused():
+        return torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+
+
+@cache
+def _decompositions() -> Any:
+    return torch_hooks.decompositions(LOWERINGS)
+
+
+def _compile_aten(options: Options, module: fx.GraphModule, _: Sequence[Any]) -> BoxedFunction:
+    try:
+        function = _compiled(options, module)
+    except UnsupportedError as error:
+        if options.strict:
+            raise
+        logging.getLogger("mlc").warning("mlc: PyTorch runs a whole graph, because %s", error)
+        function = module.forward
+
+    def boxed(arguments: list[Any]) -> Sequence[Any]:
+        results = function(*arguments)
+        arguments.clear()
+        return results
+
+    boxed._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
+    return boxed
+
+
+def _compiled(options: Options, module: fx.GraphModule) -> Callable[..., Sequence[Any]]:
+    interface = Interface(torch_hooks.weight_positions(module.graph))
+    imported = import_graph(module, interface, options.strict)
+    device, constants, literals = imported.device, imported.constants, imported.literal_results
+    compilation.configure(imported.module, options, device)
+    executable = compilation.build(imported.module)
+    if executable.kernels.sources:
+        executable.kernels.on(device)
+    main = partial(executable.main, device)
+    if not constants and not literals:
+        return main
+
+    def run(*arguments: Tensor | int) -> Sequence[Any]:
+        return with_literals(main(*arguments, *constants), literals)
+
+    return run

@@ -1,0 +1,99 @@
+"""The steps from an imported graph to a loaded program, shared by every way to use mlc."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from mlc import autotuner, debug, pipeline
+from mlc.dialects import core, kernel
+from mlc.collector import collector_paused
+from mlc.dialects.levels import LEVELS, level_of
+from mlc.dialects.text import print_module
+from mlc.options import Options
+from mlc.runtime import caching, timing
+from mlc.runtime.executable import Executable
+from mlc.runtime.kernels import arch_of
+from mlc.targets.emission import emit_files
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a lowered program runs."""
+
+    kernels: int
+    """Distinct kernels, each compiled once."""
+    launches: int
+    vendor_calls: tuple[str, ...]
+    fallbacks: tuple[str, ...]
+    """The operators that PyTorch runs because mlc lacks them."""
+
+    @classmethod
+    def of(cls, module: ModuleOp) -> "Report":
+        ops = list(core.main_function(module).body.ops)
+        externs = [op for op in ops if isinstance(op, core.ExternOp)]
+        return cls(
+            len(kernel.kernels_of(module)),
+            sum(isinstance(op, kernel.Invocation) for op in ops),
+            tuple(op.operator for op in externs if op.vendor),
+            tuple(op.operator for op in externs if not op.vendor),
+        )
+
+    def __str__(self) -> str:
+        names = f" ({', '.join(dict.fromkeys(self.fallbacks))})" if self.fallbacks else ""
+        return (
+            f"{self.kernels} kernels in {self.launches} launches, "
+            f"{len(self.vendor_calls)} vendor calls, {len(self.fallbacks)} fallbacks{names}"
+        )
+
+
+def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
+    """Records in the module all that passes may depend on. For the CPU, it describes an H100."""
+    pipeline.configure(module, target=options.target, autotune=options.autotune)
+    if device.type == "cuda":
+        pipeline.configure(
+            module,
+            arch=arch_of(device),
+            multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count,
+            allow_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
+        )
+
+
+def lower_to(module: ModuleOp, until: str) -> None:
+    """Runs the pipeline, with the autotuner in place of the cost model if the module asks."""
+    pipeline.check_level(until)
+    is_due = level_of(module) in LEVELS[:2] and until in LEVELS[2:]
+    if is_due and core.config_of(module).autotune and torch.cuda.is_available():
+        pipeline.lower_to(module, "fused")
+        autotuner.tune(module, timing.default_device())
+    pipeline.lower_to(module, until)
+
+
+def lower_and_emit(module: ModuleOp, dump: Path | None = None) -> dict[str, str]:
+    """Lowers `module` in place. `dump` gets the text of each level on the way, and the sources."""
+    with collector_paused():
+        for level in LEVELS[LEVELS.index(level_of(module)) :]:
+            lower_to(module, level)
+            if dump:
+                caching.write_files(dump, {f"{level}.mlir": print_module(module, locations=True)})
+        files = emit_files(module)
+    if dump:
+        caching.write_files(dump, files)
+    return files
+
+
+def build(module: ModuleOp) -> Executable:
+    """Lowers `module` in place and loads it. Kernels compile when their device is known."""
+    dump = None
+    if folder := os.environ.get("MLC_DUMP_DIR"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        dump = Path(tempfile.mkdtemp(prefix=f"graph{len(os.listdir(folder))}-", dir=folder))
+    files = lower_and_emit(module, dump)
+    executable = Executable(files)
+    debug.log(debug.SUMMARY, f"{Report.of(module)}; sources in {dump or executable.directory}")
+    for name in (*(source.name for source in executable.kernels.sources), "main.py"):
+        debug.log(debug.SOURCES, f"{name}:\n{files[name]}")
+    return executable

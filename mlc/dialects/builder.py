@@ -1,0 +1,113 @@
+"""Builds graph-level ops, working out their types."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Block, Operation, SSAValue
+
+from mlc.dialects import core, graph, indexing, scalar
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, tensor, type_of
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+class Builder:
+    """Adds ops to the end of a block, or in front of an op, whose location they then take."""
+
+    def __init__(self, place: Block | Operation) -> None:
+        self.place = place
+        self.location: LocationAttr = UnknownLoc() if isinstance(place, Block) else place.location
+
+    def add(self, op: OpT) -> OpT:
+        op.location = self.location
+        if isinstance(self.place, Block):
+            self.place.add_op(op)
+        else:
+            assert self.place.parent is not None
+            self.place.parent.insert_op_before(op, self.place)
+        return op
+
+    def constant(self, value: float, dtype: DType, shape: Shape = ()) -> SSAValue:
+        number = float(value) if dtype.is_float else dtype.convert(value)
+        return self.add(core.ConstantOp((), tensor(dtype, shape), value=number)).result
+
+    def index(self, value: Size, shape: Shape = ()) -> SSAValue:
+        return self.add(core.IndexOp((), tensor(DType.i64, shape), value=value)).result
+
+    def map(self, function: str, *args: SSAValue | float, dtype: DType | None = None) -> SSAValue:
+        """Applies a scalar function. The result is unrounded unless `dtype` says otherwise."""
+        dtypes = [type_of(arg).dtype for arg in args if isinstance(arg, SSAValue)]
+        dtypes = dtypes[1:] if function == "where" else dtypes
+        work = scalar.compute_type("add", dtypes or [dtype or DType.f32], dtype or DType.f32)
+        operands = [a if isinstance(a, SSAValue) else self.constant(a, work) for a in args]
+        shape = indexing.broadcast_shapes(type_of(operand).shape for operand in operands)
+        assert shape is not None, f"cannot broadcast {[str(o.type) for o in operands]}"
+        dtype = DType.i1 if scalar.FUNCTIONS[function].is_predicate else dtype or work
+        return self.add(core.MapOp(operands, tensor(dtype, shape), function=function)).result
+
+    def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        return value if type_of(value).dtype is dtype else self.map("cast", value, dtype=dtype)
+
+    def view(self, value: SSAValue, index: Index, shape: Shape) -> SSAValue:
+        source = type_of(value)
+        if shape == source.shape and index == indexing.identity(shape):
+            return value
+        return self.add(graph.ViewOp([value], tensor(source.dtype, shape), index=index)).result
+
+    def reshape(self, value: SSAValue, shape: Shape) -> SSAValue:
+        return self.view(value, indexing.reshape(type_of(value).shape, shape), shape)
+
+    def expand(self, value: SSAValue, shape: Shape) -> SSAValue:
+        index = indexing.broadcast(indexing.identity(shape), type_of(value).shape)
+        return self.view(value, index, shape)
+
+    def permute(self, value: SSAValue, dims: Sequence[int]) -> SSAValue:
+        shape = tuple(type_of(value).shape[dim] for dim in dims)
+        position = dict(zip(dims, indexing.identity(shape)))
+        return self.view(value, tuple(position[dim] for dim in range(len(dims))), shape)
+
+    def transpose(self, value: SSAValue) -> SSAValue:
+        """Swaps the last two dimensions."""
+        rank = len(type_of(value).shape)
+        return self.permute(value, [*range(rank - 2), rank - 1, rank - 2])
+
+    def pad(self, value: SSAValue, index: Index, shape: Shape, fill: float) -> SSAValue:
+        dtype = type_of(value).dtype
+        op = graph.PadOp([value], tensor(dtype, shape), index=index, fill=dtype.convert(fill))
+        return self.add(op).result
+
+    def reduce(
+        self, kind: str, value: SSAValue, dims: Sequence[int], dtype: DType | None = None
+    ) -> SSAValue:
+        source = type_of(value)
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
+        result = tensor(dtype or source.dtype.widened, shape)
+        return self.add(graph.ReduceOp([value], result, kind=kind, dims=sorted(dims))).result
+
+    def matmul(self, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
+        shape = graph.matmul_shape(type_of(a), type_of(b))
+        return self.add(graph.MatmulOp([a, b], tensor(dtype, shape))).result
+
+    def materialize(self, value: SSAValue, strides: Shape | None = None) -> SSAValue:
+        source = type_of(value)
+        return self.add(graph.MaterializeOp([value], tensor(source.dtype, source.shape, strides))).result
+
+
+def replace(op: Operation, *values: SSAValue) -> None:
+    """Gives the op's users `values` instead, and erases it."""
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    erase(op)
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.drop_all_references()
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return list(dict.fromkeys(use.operation for use in value.uses))

@@ -1,0 +1,282 @@
+"""The `graph` dialect: operations on whole tensors, as values.
+
+In an index map, `d0, d1, ...` are the position of an element in the result (for a scatter, in the
+values written), and `i0, i1, ...` are what the index operands hold at that position.
+"""
+
+from collections.abc import Sequence
+
+from xdsl.ir import BlockArgument, Dialect, SSAValue
+
+from mlc.dialects import expr, indexing, scalar
+from mlc.dialects.core import ReturnOp, require_broadcast
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.op import Op, Property, require
+from mlc.dialects.types import DType, TensorType, type_of
+from mlc.errors import unknown_name
+
+
+class IndexedOp(Op):
+    """An op that addresses its first operand through an index map."""
+
+    index = Property[tuple[Size, ...]]()
+
+    @property
+    def source(self) -> SSAValue:
+        return self.operands[0]
+
+    def check(self) -> None:
+        source = type_of(self.source)
+        require(len(self.index) == len(source.shape), f"needs {len(source.shape)} indices")
+        require(source.dtype is self.type.dtype, "cannot change the dtype")
+
+    def check_lookups(self, lookups: Sequence[SSAValue], shape: Shape) -> None:
+        require_broadcast(lookups, shape)
+        for number, lookup in enumerate(lookups):
+            require(type_of(lookup).dtype is DType.i64, "indices must be i64")
+            uses = [i for i in self.index if f"i{number}" in expr.symbols(i)]
+            require(uses == [expr.symbol(f"i{number}")], f"i{number} must index one dimension")
+
+    def check_range(self, shape: Shape) -> None:
+        if 0 in shape:
+            return
+        reached = indexing.compose(self.index, indexing.identity(shape))
+        for position, size in zip(reached, type_of(self.source).shape):
+            # Limits are exact only for a static, linear index.
+            if isinstance(size, int) and indexing.as_strides(position, shape):
+                low, high = expr.limits(position)
+                outside = isinstance(low, int) and isinstance(high, int) and (low < 0 or high >= size)
+                require(not outside, f"the index {position} leaves a dimension of size {size}")
+
+
+class ViewOp(IndexedOp):
+    """Any permutation, reshape, slice, broadcast, flip or repetition."""
+
+    name = "graph.view"
+    syntax = "%$index"
+
+    def check(self) -> None:
+        super().check()
+        self.check_range(self.type.shape)
+
+
+class PadOp(IndexedOp):
+    """A view whose index may leave the source, where it gives `fill`."""
+
+    name = "graph.pad"
+    syntax = "%$index fill $fill"
+    fill = Property[bool | int | float]()
+
+
+class GatherOp(IndexedOp):
+    """A view whose index depends on data. An index out of range is an error."""
+
+    name = "graph.gather"
+    syntax = "%$index%?"
+
+    def check(self) -> None:
+        super().check()
+        self.check_lookups(self.operands[1:], self.type.shape)
+        self.check_range(self.type.shape)
+
+
+class ScatterOp(IndexedOp):
+    """The first operand, with the second one's elements written at the index."""
+
+    name = "graph.scatter"
+    syntax = "%$index = %%?"
+
+    def check(self) -> None:
+        super().check()
+        values = type_of(self.operands[1])
+        require(values.dtype is self.type.dtype, "the values need the destination's dtype")
+        require(type_of(self.source).shape == self.type.shape, "cannot change the shape")
+        self.check_lookups(self.operands[2:], values.shape)
+        self.check_range(values.shape)
+
+
+class ConcatOp(Op):
+    name = "graph.concat"
+    syntax = "%* along $dim"
+    dim = Property[int]()
+
+    def check(self) -> None:
+        shape, dim = self.type.shape, self.dim
+        require(0 <= dim < len(shape), f"has no dimension {dim}")
+        for part in map(type_of, self.operands):
+            others = [(s[:dim], s[dim + 1 :], len(s)) for s in (part.shape, shape)]
+            require(others[0] == others[1] and part.dtype is self.type.dtype, f"{part} does not fit")
+        total = sum(type_of(part).shape[dim] for part in self.operands)
+        require(self.operands and total == shape[dim], f"the parts add up to {total}")
+
+
+class Reduction(Op):
+    """A reduction at any level. Halves accumulate in fp32, and the result is rounded once."""
+
+    kind = Property[str]()
+
+    def check(self) -> None:
+        if self.kind not in scalar.REDUCTIONS:
+            require(False, unknown_name("reduction", self.kind, scalar.REDUCTIONS))
+        source = type_of(self.operands[0]).dtype
+        require(source.widened is self.type.dtype.widened, f"cannot accumulate {source.name} so")
+
+
+class ReduceOp(Reduction):
+    """Reduces `dims`, which stay in the result with size 1."""
+
+    name = "graph.reduce"
+    syntax = "#kind % over $dims"
+    dims = Property[tuple[int, ...]]()
+
+    def check(self) -> None:
+        super().check()
+        shape = type_of(self.operands[0]).shape
+        in_order = list(self.dims) == sorted(set(self.dims) & set(range(len(shape))))
+        require(in_order, "dimensions must be distinct, in range and ascending")
+        kept = tuple(1 if dim in self.dims else size for dim, size in enumerate(shape))
+        require(self.type.shape == kept, f"the result must have the shape {list(kept)}")
+
+
+class MatmulOp(Op):
+    """`[..., M, K]` times `[..., K, N]`, summed in fp32 or wider and rounded once."""
+
+    name = "graph.matmul"
+    syntax = "%, %"
+
+    def check(self) -> None:
+        a, b = map(type_of, self.operands)
+        shape = matmul_shape(a, b)
+        require(self.type.shape == shape, f"the result must have the shape {list(shape)}")
+        require(self.type.dtype in (a.dtype, a.dtype.widened), "the result has the wrong dtype")
+
+
+class ConvolutionOp(Op):
+    """`[N, C, ...]` convolved with `[O, C / groups, ...]`, as in PyTorch and without a bias."""
+
+    name = "graph.convolution"
+    syntax = "%, % stride $stride padding $padding dilation $dilation"
+    stride = Property[tuple[int, ...]]()
+    padding = Property[tuple[int, ...]]()
+    dilation = Property[tuple[int, ...]]()
+    groups = Property[int](1)
+
+    def check(self) -> None:
+        image, weight = map(type_of, self.operands)
+        ranks = {len(t.shape) - 2 for t in (image, weight, self.type)}
+        ranks |= {len(self.stride), len(self.padding), len(self.dilation)}
+        require(len(ranks) == 1 and self.stride, "the spatial ranks differ")
+        require(min(*self.stride, *self.dilation, self.groups) > 0, "steps must be positive")
+        require(image.dtype is weight.dtype is self.type.dtype, "the dtypes differ")
+        require(image.shape[1] == weight.shape[1] * self.groups, "the channels differ")
+        sizes = zip(image.shape[2:], weight.shape[2:], self.stride, self.padding, self.dilation)
+        spatial = [(size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in sizes]
+        shape = [image.shape[0], weight.shape[0], *spatial]
+        for given, wanted in zip(self.type.shape, shape):
+            require(given == wanted or expr.symbols(wanted), f"the result's shape must be {shape}")
+
+
+class Attention(Op):
+    """`softmax(modify(scale * q @ k.T)) @ v` at any level. The region is `modify`.
+
+    Keys and values may have fewer heads (the last batch dimension) than queries. With `causal`,
+    query `m` sees keys `0..m`. A row whose scores are all `-inf` gives NaN, as a softmax does,
+    or 0 with `zero_masked_rows`, as PyTorch's fused attention does.
+    """
+
+    region_count = 1
+    scale = Property[float](1.0)
+    causal = Property[bool](False)
+    zero_masked_rows = Property[bool](False)
+
+    @property
+    def modified_score(self) -> SSAValue:
+        assert self.body.last_op is not None
+        return self.body.last_op.operands[0]
+
+    @property
+    def has_modifier(self) -> bool:
+        return self.modified_score is not self.body.args[0]
+
+    def check(self) -> None:
+        q, k, v = map(type_of, self.operands[:3])
+        require(q.dtype.is_float and q.dtype is k.dtype is v.dtype, "q, k and v need one float type")
+        require(len(q.shape) == len(k.shape) == len(v.shape) >= 3, "q, k and v need one rank, >= 3")
+        require(q.shape[:-3] == k.shape[:-3] and q.shape[-1] == k.shape[-1], "q and k do not match")
+        require(k.shape[:-1] == v.shape[:-1], "k and v do not match")
+        require(q.shape[-3] % k.shape[-3] == 0, "the key heads must divide the query heads")
+        last = self.body.last_op
+        require(isinstance(last, ReturnOp) and len(last.operands) == 1, "must return one score")
+        require(self.body.args and type_of(self.body.args[0]).dtype.is_float, "must take a score")
+        require(type_of(self.modified_score).dtype.is_float, "the score must be a float")
+
+
+class AttentionOp(Attention):
+    """Attention whose region takes a score and the matching element of each further operand."""
+
+    name = "graph.attention"
+    syntax = "%, %, %%?"
+
+    def check(self) -> None:
+        super().check()
+        q, k, v = map(type_of, self.operands[:3])
+        require(self.type.shape == (*q.shape[:-1], v.shape[-1]), "the result has the wrong shape")
+        require(self.type.dtype is q.dtype, "the result has the wrong dtype")
+        require_broadcast(self.operands[3:], (*q.shape[:-1], k.shape[-2]))
+        wanted = [(type_of(extra).dtype, ()) for extra in self.operands[3:]]
+        given = [(t.dtype, t.shape) for t in map(type_of, self.body.args[1:])]
+        require(given == wanted, "the region takes one element of each operand after v")
+
+
+class MaterializeOp(Op):
+    """A new tensor in memory, with the result type's strides."""
+
+    name = "graph.materialize"
+    syntax = "%"
+
+    def check(self) -> None:
+        require_same_elements(self.operands[0], self.result)
+
+
+class AssignOp(Op):
+    """Overwrites an argument when the function ends. Every other op sees its old value."""
+
+    name = "graph.assign"
+    syntax = "% = %"
+    result_count = 0
+
+    def check(self) -> None:
+        require(isinstance(self.operands[0], BlockArgument), "only an argument can be assigned")
+        require_same_elements(*self.operands)
+
+
+def require_same_elements(a: SSAValue, b: SSAValue) -> None:
+    first, second = type_of(a), type_of(b)
+    require((first.dtype, first.shape) == (second.dtype, second.shape), f"{first} is not {second}")
+
+
+def matmul_shape(a: TensorType, b: TensorType) -> Index:
+    require(a.dtype is b.dtype and a.dtype.is_float, "the operands need one float type")
+    require(len(a.shape) == len(b.shape) >= 2, "the operands need one rank, at least 2")
+    require(a.shape[:-2] == b.shape[:-2], "the batch dimensions differ")
+    require(a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}")
+    return (*a.shape[:-1], b.shape[-1])
+
+
+GRAPH = Dialect(
+    "graph",
+    [
+        ViewOp,
+        PadOp,
+        GatherOp,
+        ScatterOp,
+        ConcatOp,
+        ReduceOp,
+        MatmulOp,
+        ConvolutionOp,
+        AttentionOp,
+        MaterializeOp,
+        AssignOp,
+    ],
+)

@@ -1,0 +1,219 @@
+"""What the `fused` and `tiled` dialects have in common: kernels and their accesses to memory.
+
+A kernel's arguments are flat buffers. Its indices are `m` (rows), `n` (columns), `b0, b1, ...`
+(the batch of a matmul or an attention) and, in an attention's region, `k` (keys).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, SSAValue
+from xdsl.irdl import traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove, NoTerminator
+
+from mlc.dialects import expr, graph
+from mlc.dialects.core import StridedOp, ops_of
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.literals import Record, expressions, format_literal, parse_literal
+from mlc.dialects.op import Op, Property, parse_arguments, print_arguments, print_body, require
+from mlc.dialects.types import DType, type_of
+
+
+class Kernel(Op):
+    """`@name(inputs) -> (outputs) over [m < 256, n < 768]`, with one body for every point."""
+
+    syntax = "@symbol $inputs $domain"
+    result_count = 0
+    region_count = 1
+    traits = traits_def(IsolatedFromAbove(), NoTerminator())
+    symbol = Property[str]()
+    inputs = Property[int]()
+    """How many of the arguments are read. The rest are written."""
+    domain = Property[tuple[Bound, ...]]()
+    schedule = Property[Record | None](None)
+
+    @property
+    def outputs(self) -> Sequence[BlockArgument]:
+        return self.body.args[self.inputs :]
+
+    @property
+    def extents(self) -> dict[str, Size]:
+        return {str(name): extent for name, extent in self.domain}
+
+    @property
+    def anchor(self) -> Matmul | graph.Attention | graph.Reduction | None:
+        """The op that decides what kind of kernel this is."""
+        kinds = (Matmul, graph.Attention, graph.Reduction)
+        return next((op for op in self.body.walk() if isinstance(op, kinds)), None)
+
+    def size_symbols(self) -> list[str]:
+        """The symbolic sizes that the kernel takes after its buffers."""
+        names: set[str] = set()
+        for op in self.walk():
+            assert isinstance(op, Op)
+            types = [type_of(result) for result in op.results]
+            held = (*op.literals.values(), *(t.shape + t.strides for t in types))
+            names.update(name for found in expressions(held) for name in found.names)
+        return sorted(name for name in names if name.startswith("s"))
+
+    def check(self) -> None:
+        require(self.symbol.isidentifier() and self.symbol.isascii(), "needs an ASCII identifier")
+        require(0 <= self.inputs < len(self.body.args), "needs at least one output")
+        require(all(len(type_of(arg).shape) == 1 for arg in self.body.args), "buffers are flat")
+        names = [str(name) for name, _ in self.domain]
+        batch = [f"b{dim}" for dim in range(len(names) - 2)]
+        require(names == [*batch, "m", "n"], "the domain must be [b0 < ..., m < ..., n < ...]")
+        tiled = [op for op in self.body.walk() if isinstance(op, Matmul | graph.Attention)]
+        reductions = any(isinstance(op, graph.Reduction) for op in self.body.walk())
+        require(len(tiled) + reductions <= 1, "has more than one anchor")
+        require(tiled or not batch, "only a matmul or an attention has a batch")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" @{self.symbol}")
+        print_arguments(printer, self.body.args[: self.inputs])
+        printer.print_string(" -> ")
+        print_arguments(printer, self.outputs)
+        with printer.indented(2):
+            printer.print_string(f"\nover {format_literal(self.domain)}")
+        self.print_trailing(printer)
+        print_body(printer, self.regions[0])
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        symbol = parser.parse_symbol_name().data
+        inputs = parse_arguments(parser)
+        parser.parse_punctuation("->")
+        outputs = parse_arguments(parser)
+        parser.parse_keyword("over")
+        domain = parse_literal(parser)
+        op = cls(symbol=symbol, inputs=len(inputs), domain=domain, **cls.parse_trailing(parser))
+        op.add_region(parser.parse_region(inputs + outputs))
+        return op
+
+
+class Access(Op):
+    """A load or a store of the element `address` of a buffer, where all `guards` hold.
+
+    The last operands, one for each entry of `checks`, are `i0, i1, ...` in the address. It is an
+    error for one to be negative, or not below its entry.
+    """
+
+    address = Property[tuple[Size, ...]]()
+    guards = Property[tuple[Bound, ...]](())
+    checks = Property[tuple[Size, ...]](())
+
+    @property
+    def offset(self) -> Size:
+        return self.address[0]
+
+    @property
+    def buffer(self) -> SSAValue:
+        return self.operands[0]
+
+    @property
+    def lookups(self) -> Sequence[SSAValue]:
+        return self.operands[len(self.operands) - len(self.checks) :]
+
+    def check(self) -> None:
+        kernel, is_store = kernel_of(self), not self.results
+        require(len(self.address) == 1, "a buffer takes one index")
+        allowed = kernel.outputs if is_store else kernel.body.args[: kernel.inputs]
+        require(self.buffer in allowed, f"needs an {'output' if is_store else 'input'} buffer")
+        require(len(self.operands) == 1 + is_store + len(self.checks), "needs a check per index")
+        require(all(type_of(i).dtype is DType.i64 for i in self.lookups), "indices must be i64")
+        value = type_of(self.operands[1] if is_store else self.result)
+        require(value.dtype is type_of(self.buffer).dtype, "the dtype is not the buffer's")
+
+
+class Load(Access):
+    """Gives 0 where a guard fails."""
+
+    syntax = "%$address%?"
+
+
+class Store(Access):
+    syntax = "%$address = %%?"
+    result_count = 0
+
+
+class Matmul(Op):
+    """The main loop: one left operand times each right operand, as fp32 accumulators."""
+
+    syntax = "%, %*"
+    result_count = None
+
+    def check(self) -> None:
+        a, *others = map(type_of, windows(self.operands))
+        require(others and len(others) == len(self.results), "gives one result per right operand")
+        extents = tuple(kernel_of(self).extents.values())
+        for b, result in zip(others, self.results):
+            require(graph.matmul_shape(a, b) == extents, "the product is not the kernel's domain")
+            require(type_of(result).dtype is DType.f32, "accumulators are f32")
+
+
+class Attention(graph.Attention):
+    """The main loop of an attention, giving the normalised result in fp32."""
+
+    syntax = "%, %, %"
+
+    def check(self) -> None:
+        super().check()
+        q, _, v = map(type_of, windows(self.operands))
+        extents = tuple(kernel_of(self).extents.values())
+        require((*q.shape[:-1], v.shape[-1]) == extents, "the result is not the kernel's domain")
+        require(self.type.dtype is DType.f32 and len(self.body.args) == 1, "works on f32 scores")
+
+
+class Invocation(Op):
+    """A use of a kernel from a function."""
+
+    syntax = "@callee(%*)"
+    callee = Property[str]()
+
+    def buffers(self, kernel: Kernel) -> Sequence[SSAValue]:
+        """The values that the kernel's arguments stand for."""
+        return self.operands
+
+    def check_against(self, kernel: Kernel) -> None:
+        buffers = self.buffers(kernel)
+        require(len(buffers) == len(kernel.body.args), f"does not match @{kernel.symbol}")
+        for value, argument in zip(map(type_of, buffers), map(type_of, kernel.body.args)):
+            fits = value.dtype is argument.dtype and expr.plain(value.span) == argument.shape[0]
+            require(fits, f"{value} does not fit the buffer {argument} of @{kernel.symbol}")
+
+
+def windows(operands: Sequence[SSAValue]) -> Sequence[SSAValue]:
+    for operand in operands:
+        require(isinstance(operand.owner, StridedOp), "operands must come from mlc.strided")
+    return operands
+
+
+def kernel_of(op: Op) -> Kernel:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, Kernel):
+        parent = parent.parent_op()
+    require(parent is not None, "must be inside a kernel")
+    assert parent is not None
+    return parent
+
+
+def kernels_of(module: ModuleOp) -> dict[str, Kernel]:
+    return {op.symbol: op for op in module.ops if isinstance(op, Kernel)}
+
+
+def buffer_names(definition: Kernel) -> dict[SSAValue, str]:
+    """`in0, in1, ..., out0, ...`: what emitted source calls the buffers."""
+    inputs = definition.inputs
+    args = enumerate(definition.body.args)
+    return {arg: f"in{n}" if n < inputs else f"out{n - inputs}" for n, arg in args}
+
+
+def epilogue_of(definition: Kernel) -> list[Op]:
+    """The body without the main loop and its operands."""
+    return [op for op in ops_of(definition.body) if not isinstance(op, StridedOp | Matmul | Attention)]

@@ -1,0 +1,133 @@
+"""Verification of a whole module: each op, where it stands, and the names and values it uses."""
+
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from mlc.dialects import core, fused, graph, host, kernel, tiled
+from mlc.dialects.indexing import dim_names
+from mlc.dialects.literals import expressions
+from mlc.dialects.op import Op, require
+from mlc.dialects.types import SizeType, TensorType, type_of
+from mlc.errors import InvalidIRError
+
+_SCALAR = (core.ConstantOp, core.MapOp)
+_POSITIONAL = (core.IndexOp, core.WithinOp)
+_FUSED = (*_SCALAR, *_POSITIONAL, fused.LoadOp)
+_TILED = (*_SCALAR, *_POSITIONAL, tiled.LoadOp)
+_IN_FUNCTION = (core.SizeOp, core.StridedOp, core.ExternOp, core.ReturnOp, fused.CallOp)
+
+CHILDREN: dict[type[Operation], tuple[type[Operation], ...]] = {
+    ModuleOp: (core.ConfigOp, core.SymbolOp, core.FuncOp, kernel.Kernel),
+    core.FuncOp: (
+        *(*_SCALAR, *_POSITIONAL, *_IN_FUNCTION),
+        *(*graph.GRAPH.operations, *host.HOST.operations),
+    ),
+    graph.AttentionOp: (*_SCALAR, core.ReturnOp),
+    fused.KernelOp: (
+        *(*_FUSED, core.StridedOp, fused.StoreOp),
+        *(fused.ReduceOp, fused.MatmulOp, fused.AttentionOp),
+    ),
+    fused.AttentionOp: (*_FUSED, core.ReturnOp),
+    tiled.KernelOp: (
+        *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp),
+        *(tiled.ReduceOp, tiled.MatmulOp, tiled.AttentionOp),
+    ),
+    tiled.LoopOp: (*_TILED, tiled.StoreOp, core.ReturnOp),
+    tiled.AttentionOp: (*_TILED, core.ReturnOp),
+}
+"""The ops that each op's region may hold."""
+
+
+def verify(
+    module: ModuleOp,
+    locate: Callable[[Operation], str | None] = lambda op: core.source_line(op.location),
+) -> None:
+    """Raises `InvalidIRError` for the first fault, at the place that `locate` gives."""
+    verifier = _Verifier(locate)
+    # Declarations come first, so that what refers to them can be checked.
+    order = {core.SymbolOp: 0, core.FuncOp: 2}
+    for op in sorted(module.ops, key=lambda op: order.get(type(op), 1)):
+        verifier.visit(op, set())
+
+
+class _Verifier:
+    def __init__(self, locate: Callable[[Operation], str | None]) -> None:
+        self.locate = locate
+        self.declared: dict[str, Op] = {}
+
+    def visit(self, op: Operation, defined: set[SSAValue]) -> None:
+        try:
+            parent = op.parent_op()
+            assert parent is not None
+            require(isinstance(op, CHILDREN[type(parent)]), f"cannot stand in {parent.name}")
+            assert isinstance(op, Op)
+            require(defined.issuperset(op.operands), "uses a value that is not defined before it")
+            require(op.next_op is None or not isinstance(op, core.ReturnOp), "must come last")
+            op.check_structure()
+            for region in op.regions:
+                self.visit_block(region.block, defined)
+            self.check_names(op)
+            op.check()
+            self.check_symbol(op)
+        except VerifyException as error:
+            where = self.locate(op)
+            raise InvalidIRError(f"{where + ': ' if where else ''}{op.name}: {error}") from None
+
+    def visit_block(self, block: Block, outer: set[SSAValue]) -> None:
+        defined = outer | set(block.args)
+        match owner := block.parent_op():
+            case graph.AttentionOp():
+                defined = set[SSAValue](block.args)
+            case kernel.Attention():  # A score has another layout than the values around it.
+                defined = {*block.args, *kernel.kernel_of(owner).body.args}
+        for op in block.ops:
+            self.visit(op, defined)
+            defined.update(op.results)
+
+    def check_names(self, op: Op) -> None:
+        arguments = [arg for region in op.regions for arg in region.block.args]
+        for value in (*op.results, *arguments):
+            held = value.type.data if isinstance(value.type, SizeType) else _sizes(type_of(value))
+            self.require_declared(held, [])
+        self.require_declared(tuple(op.literals.values()), _indices(op))
+
+    def require_declared(self, literal: object, indices: list[str]) -> None:
+        for found in expressions(literal):
+            for name in sorted(found.names.difference(indices)):
+                declared = isinstance(self.declared.get(name), core.SymbolOp)
+                require(declared, f"'{name}' is neither an index here nor an mlc.symbol")
+
+    def check_symbol(self, op: Op) -> None:
+        if isinstance(op, core.SymbolOp | core.FuncOp | kernel.Kernel):
+            require(self.declared.setdefault(op.symbol, op) is op, f"'{op.symbol}' is defined twice")
+        elif isinstance(op, kernel.Invocation):
+            callee = self.declared.get(op.callee)
+            require(isinstance(callee, kernel.Kernel), f"there is no kernel @{op.callee}")
+            assert isinstance(callee, kernel.Kernel)
+            op.check_against(callee)
+
+
+def _sizes(tensor: TensorType) -> object:
+    return tensor.shape + tensor.strides
+
+
+def _indices(op: Op) -> list[str]:
+    """The names, other than sizes, that the op's expressions may use."""
+    lookups = [f"i{number}" for number in range(len(op.operands))]
+    parent = op.parent_op()
+    if isinstance(op, kernel.Kernel):
+        return list(op.extents)
+    if isinstance(parent, core.FuncOp):
+        if isinstance(op, graph.ScatterOp):
+            return dim_names(len(type_of(op.operands[1]).shape)) + lookups[:-2]
+        is_indexed = isinstance(op, graph.IndexedOp | core.IndexOp | core.WithinOp)
+        return dim_names(len(op.type.shape)) + lookups[:-1] if is_indexed else []
+    if not isinstance(op, kernel.Access | core.IndexOp | core.WithinOp):
+        return []
+    names = list(kernel.kernel_of(op).extents)
+    if isinstance(parent, kernel.Attention):
+        names[-1:] = ["k"]
+    return names + lookups[: len(op.checks)] if isinstance(op, kernel.Access) else names

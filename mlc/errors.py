@@ -1,0 +1,45 @@
+"""Errors that the user can act on. The tools print them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MlcError(Exception):
+    """The base of every error that names a cause in the user's input or set-up."""
+
+
+class OptionError(MlcError, ValueError):
+    """An unknown option, value, pass or level."""
+
+
+class InvalidIRError(MlcError):
+    """IR that does not parse or verify."""
+
+
+class UnsupportedError(MlcError):
+    """An operator or a construct that mlc cannot compile."""
+
+
+class ArgumentError(MlcError, ValueError):
+    """Arguments that do not fit the program's signature."""
+
+
+class KernelError(MlcError, RuntimeError):
+    """A kernel that failed to compile, load or run."""
+
+
+class MissingDependencyError(MlcError):
+    """A compiler or library that is not installed."""
+
+    def __init__(self, what: str, command: str) -> None:
+        super().__init__(f"{what} is not installed. Install it with: {command}")
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
+    """A message for a name that is not in `valid`, with the nearest one that is."""
+    names = list(valid)
+    nearest = get_close_matches(str(name), names, n=1, cutoff=0)
+    if not nearest:
+        return f"unknown {kind} {name!r}; there are none"
+    listing = f" (valid: {', '.join(names)})" if len(names) <= 12 else ""
+    return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?{listing}"

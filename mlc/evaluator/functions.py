@@ -1,0 +1,156 @@
+"""Evaluates a function: graph ops, calls to kernels, and host buffers."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, fused, graph, host, indexing, kernel
+from mlc.dialects.expr import Expr
+from mlc.dialects.op import Op
+from mlc.dialects.types import SizeType, type_of
+from mlc.evaluator import values as arithmetic
+from mlc.evaluator.kernels import run_kernel
+from mlc.evaluator.values import Values, concrete, integer, run_region, torch_dtype, widened
+
+
+def evaluate(module: ModuleOp, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+    """Runs `@main` on CPU tensors that have its argument types, strides included."""
+    function = core.main_function(module)
+    evaluator = _FunctionEvaluator(module, sizes)
+    with torch.device("cpu"):
+        results = run_region(function.body, arguments, evaluator.values, evaluator.step)
+    for target, value in evaluator.assignments:
+        target.copy_(value)
+    return results
+
+
+class _FunctionEvaluator:
+    def __init__(self, module: ModuleOp, sizes: Mapping[str, int]) -> None:
+        self.sizes = dict(sizes)
+        self.kernels = kernel.kernels_of(module)
+        self.values: Values = {}
+        self.assignments: list[tuple[Tensor, Tensor]] = []
+        temporaries = [op for op in module.walk() if isinstance(op, host.TemporaryOp)]
+        ends = concrete([op.offset + host.arena_bytes(op.type) for op in temporaries], sizes)
+        self.arena = torch.full((max(ends, default=0),), 255, dtype=torch.uint8, device="cpu")
+
+    def step(self, op: Op) -> Any:
+        operands = [self.values[operand] for operand in op.operands]
+        match op:
+            case core.SizeOp() if isinstance(op.result.type, SizeType):
+                return expr.evaluate(op.result.type.data, self.sizes)
+            case core.StridedOp():
+                return arithmetic.strided(op, operands[0], self.sizes)
+            case core.ExternOp():
+                return self.extern(op, operands)
+            case graph.MaterializeOp():
+                return self.in_layout(op.result, operands[0])
+            case graph.AssignOp():
+                self.assignments.append((operands[0], operands[1].clone()))
+                return []
+            case host.AllocOp():
+                return self.allocate(op.result)
+            case host.TemporaryOp():
+                start, count = concrete([op.offset, op.type.span * op.type.dtype.size], self.sizes)
+                return self.arena[start : start + count].view(torch_dtype(op.type.dtype))
+            case fused.CallOp():
+                updated = operands[self.kernels[op.callee].inputs :]
+                new = [self.allocate(result) for result in op.results[len(updated) :]]
+                self.launch(op, operands + new)
+                return updated + new
+            case host.LaunchOp():
+                self.launch(op, operands)
+                return []
+        shape = concrete(op.type.shape, self.sizes)
+        return self.graph_op(op, operands, shape).to(torch_dtype(op.type.dtype)).expand(shape)
+
+    def graph_op(self, op: Op, operands: list[Tensor], shape: list[int]) -> Tensor:
+        match op:
+            case graph.ScatterOp():
+                result = operands[0].clone()
+                result[self.positions(op, operands[1].shape, operands[2:])] = operands[1]
+                return result
+            case graph.PadOp():
+                source, index = operands[0], self.positions(op, shape, [])
+                fill = torch.tensor(op.type.dtype.convert(op.fill), dtype=source.dtype)
+                inside = [(i >= 0) & (i < size) for i, size in zip(index, source.shape)]
+                wanted = torch.stack(inside).all(0) if inside else torch.tensor(True)
+                return torch.where(wanted, source[tuple(i * wanted for i in index)], fill) if source.numel() else fill
+            case graph.IndexedOp():
+                return operands[0][self.positions(op, shape, operands[1:])]
+            case graph.ConcatOp():
+                return torch.cat(operands, op.dim)
+            case graph.ReduceOp():
+                return arithmetic.reduce(op, operands[0], op.dims)
+            case graph.MatmulOp():
+                return widened(operands[0]) @ widened(operands[1])
+            case graph.ConvolutionOp():
+                steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
+                return torch.convolution(widened(operands[0]), widened(operands[1]), None, *steps)
+            case graph.AttentionOp():
+                q, k, v, *extras = operands
+
+                def modify(scores: Tensor) -> Tensor:
+                    def step(inner: Op) -> Tensor:
+                        return arithmetic.elementwise(inner, self.values, self.sizes)
+
+                    return run_region(op.body, [scores, *extras], self.values, step)[0]
+
+                return arithmetic.attention(op, q, k, v, modify)
+        return arithmetic.elementwise(op, self.values, self.names(shape))
+
+    def names(self, shape: Sequence[int]) -> dict[str, Any]:
+        return self.sizes | arithmetic.grid(indexing.dim_names(len(shape)), shape)
+
+    def positions(self, op: graph.IndexedOp, shape: Sequence[int], lookups: list[Tensor]) -> tuple[Tensor, ...]:
+        names = self.names(shape) | {f"i{number}": value for number, value in enumerate(lookups)}
+        index = tuple(integer(value, names).expand(shape) for value in op.index)
+        for position, size in zip(index, self.values[op.source].shape):
+            arithmetic.check_indices(position, size, not isinstance(op, graph.PadOp))
+        return index
+
+    def allocate(self, value: SSAValue) -> Tensor:
+        kind = type_of(value)
+        memory = torch.full((expr.evaluate(kind.span * kind.dtype.size, self.sizes),), 255, dtype=torch.uint8)
+        layout = (concrete(sizes, self.sizes) for sizes in (kind.shape, kind.strides))
+        return memory.view(torch_dtype(kind.dtype)).as_strided(*layout)
+
+    def in_layout(self, result: SSAValue, value: Tensor) -> Tensor:
+        tensor = self.allocate(result)
+        first = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor[first] = value[first]
+        return tensor
+
+    def launch(self, op: kernel.Invocation, tensors: list[Tensor]) -> None:
+        definition = self.kernels[op.callee]
+        counts = concrete([type_of(buffer).shape[0] for buffer in definition.body.args], self.sizes)
+        buffers = [t.as_strided((count if t.numel() else 0,), (1,)) for t, count in zip(tensors, counts)]
+        run_kernel(definition, buffers, self.sizes)
+
+    def extern(self, op: core.ExternOp, operands: list[Tensor]) -> list[Tensor]:
+        def argument(value: Any) -> Any:
+            match value:
+                case {"operand": number}:
+                    return operands[number]
+                case {"torch": name}:
+                    return getattr(torch, name)
+                case {"device": _}:
+                    return torch.device("cpu")
+                case tuple():
+                    return list(map(argument, value))
+            return expr.evaluate(value, self.sizes) if isinstance(value, Expr) else value
+
+        keywords = {key: argument(value) for key, value in (op.kwargs or {}).items()}
+        returned = attrgetter(op.operator)(torch.ops)(*argument(op.args), **keywords)
+        self.arena.fill_(255)  # Other programs may have used it meanwhile.
+        tensors = [tensor for tensor in tree_leaves(returned) if tensor is not None]
+        return [
+            tensor if list(tensor.stride()) == concrete(type_of(result).strides, self.sizes) else self.in_layout(result, tensor)
+            for result, tensor in zip(op.results, tensors)
+        ]

@@ -1,0 +1,92 @@
+"""Evaluates a fused or a tiled kernel at all of its points at once.
+
+A tiled kernel runs over whole tiles, past the end of its domain, so a missing guard shows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlc.dialects import core, graph, kernel, tiled
+from mlc.dialects.op import Op
+from mlc.errors import KernelError
+from mlc.evaluator import values as arithmetic
+from mlc.evaluator.values import Names, Values, concrete, integer, run_region
+
+
+def run_kernel(definition: kernel.Kernel, buffers: Sequence[Tensor], sizes: Names) -> None:
+    """Reads and writes `buffers`, which are flat."""
+    evaluator = _KernelEvaluator(definition, sizes)
+    run_region(definition.body, buffers, evaluator.values, evaluator.step)
+
+
+def _padded(tensor: Tensor, rows: int, columns: int) -> Tensor:
+    return torch.nn.functional.pad(tensor, (0, columns - tensor.size(-1), 0, rows - tensor.size(-2)))
+
+
+class _KernelEvaluator:
+    def __init__(self, definition: kernel.Kernel, sizes: Names) -> None:
+        self.kernel = definition
+        self.values: Values = {}
+        self.tile = definition.tile if isinstance(definition, tiled.KernelOp) else {}
+        self.extents = dict(zip(definition.extents, concrete(list(definition.extents.values()), sizes)))
+        self.shape = list(self.extents.values())
+        if isinstance(definition, tiled.KernelOp):
+            counts = concrete(list(definition.tile_counts.values()), sizes)
+            self.shape[-2:] = counts[-2] * self.tile["m"], counts[-1] * self.tile["n"]
+        self.names: dict[str, Any] = {**sizes, **arithmetic.grid(list(self.extents), self.shape)}
+
+    def step(self, op: Op) -> Any:
+        operands = [self.values[operand] for operand in op.operands]
+        match op:
+            case core.StridedOp():
+                return arithmetic.strided(op, operands[0], self.names)
+            case kernel.Load():
+                address, wanted = self.address(op)
+                found = operands[0][address * wanted] if wanted.any() else operands[0].new_zeros(address.shape)
+                return torch.where(wanted, found, torch.zeros_like(found))
+            case kernel.Store():
+                address, wanted, value = torch.broadcast_tensors(*self.address(op), operands[1])
+                operands[0][address[wanted]] = value[wanted]
+                return []
+            case graph.Reduction():
+                return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])
+            case kernel.Matmul():
+                a, *others = map(arithmetic.widened, operands)
+                return [_padded(a @ b, *self.shape[-2:]) for b in others]
+            case kernel.Attention():
+                q, k, v = operands
+                result = arithmetic.attention(op, q, k, v, lambda scores: self.modify(op, scores))
+                return _padded(result, *self.shape[-2:])
+            case tiled.LoopOp():
+                return self.loop(op, operands)
+        return arithmetic.elementwise(op, self.values, self.names)
+
+    def address(self, op: kernel.Access) -> tuple[Tensor, ...]:
+        wanted = arithmetic.holds(op.guards, self.names)
+        lookups = {f"i{number}": self.values[lookup] for number, lookup in enumerate(op.lookups)}
+        for lookup, size in zip(lookups.values(), op.checks):
+            arithmetic.check_indices(lookup, integer(size, self.names), wanted)
+        address = integer(op.offset, self.names | lookups)
+        is_outside = (address < 0) | (address >= self.values[op.buffer].numel())
+        if (is_outside & wanted).any() and 0 not in self.shape:
+            raise KernelError(f"@{self.kernel.symbol}: the address {op.offset} leaves its buffer")
+        return torch.broadcast_tensors(address, wanted & ~is_outside & (0 not in self.shape))
+
+    def modify(self, op: kernel.Attention, scores: Tensor) -> Tensor:
+        rows, keys = scores.shape[-2:]
+        step = self.tile.get("k", 1)
+        tile = _padded(scores, self.shape[-2], -(-keys // step) * step)
+        self.names["k"] = torch.arange(tile.size(-1))
+        (modified,) = run_region(op.body, [tile], self.values, self.step)
+        return modified.expand_as(tile)[..., :rows, :keys]
+
+    def loop(self, op: tiled.LoopOp, carried: list[Tensor]) -> list[Tensor]:
+        first = self.names["n"]
+        for start in range(0, self.extents["n"], self.tile["n"]):
+            self.names["n"] = first + start
+            carried = run_region(op.body, carried, self.values, self.step)
+        self.names["n"] = first
+        return carried

@@ -1,0 +1,120 @@
+"""The arithmetic that all levels share, on whole tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from xdsl.ir import Block, SSAValue
+
+from mlc.dialects import core, expr, graph, scalar
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType
+
+Values = dict[SSAValue, Any]
+Names = Mapping[str, Any]
+"""Sizes, as integers, and indices, as tensors that broadcast against one another."""
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.torch_name)
+
+
+def integer(value: Size, names: Names) -> Tensor:
+    def larger(a: Any, b: Any) -> Tensor:
+        return torch.maximum(torch.as_tensor(a), torch.as_tensor(b))
+
+    return torch.as_tensor(expr.evaluate(value, names, larger))
+
+
+def holds(bounds: Sequence[Bound], names: Names) -> Tensor:
+    result = torch.tensor(True)
+    for value, extent in bounds:
+        position = integer(value, names)
+        result = result & (position >= 0) & (position < integer(extent, names))
+    return result
+
+
+def grid(names: Sequence[str], extents: Sequence[int]) -> dict[str, Tensor]:
+    """Each name's index, along its own dimension."""
+    return {
+        name: torch.arange(extent).reshape(extent, *[1] * (len(names) - 1 - dim))
+        for dim, (name, extent) in enumerate(zip(names, extents))
+    }
+
+
+def check_indices(index: Tensor, size: Tensor | int, wanted: Tensor | bool = True) -> None:
+    if (((index < 0) | (index >= size)) & wanted).any():
+        raise IndexError("index out of range")
+
+
+def elementwise(op: Op, values: Values, names: Names) -> Tensor:
+    dtype = torch_dtype(op.type.dtype)
+    match op:
+        case core.ConstantOp():
+            return torch.tensor(op.exact, dtype=dtype)
+        case core.IndexOp():
+            return integer(op.value, names)
+        case core.WithinOp():
+            return holds(op.bounds, names)
+    assert isinstance(op, core.MapOp), op.name
+    operands = [values[operand] for operand in op.operands]
+    if op.function == "cast":
+        return operands[0].to(dtype)
+    first = op.function == "where"
+    operands[first:] = [operand.to(torch_dtype(op.compute_type)) for operand in operands[first:]]
+    if op.function in ("floor_divide", "remainder", "fmod") and not op.compute_type.is_float:
+        # A tile's elements past the end hold 0, so dividing by it must not raise.
+        operands[1] = torch.where(operands[1] == 0, 1, operands[1]).to(operands[0].dtype)
+    function = torch.nn.functional.gelu if op.function == "gelu" else getattr(torch, op.function)
+    return function(*operands).to(dtype)
+
+
+def reduce(op: graph.Reduction, terms: Tensor, dims: Sequence[int]) -> Tensor:
+    dtype = op.type.dtype
+    terms = terms.to(torch_dtype(dtype.widened))
+    function = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}[op.kind]
+    for dim in dims:
+        if terms.size(dim) == 0:
+            terms = torch.full_like(terms.sum(dim, True), scalar.reduction_identity(op.kind, dtype), dtype=terms.dtype)
+        terms = function(terms, dim, keepdim=True)
+    return terms.to(torch_dtype(dtype))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def attention(op: graph.Attention, q: Tensor, k: Tensor, v: Tensor, modify: Callable[[Tensor], Tensor]) -> Tensor:
+    k, v = (widened(x).repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
+    scores = widened(q) @ k.mT * op.scale
+    scores = modify(scores).to(scores.dtype).expand_as(scores)
+    if op.causal:
+        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    weights = scores.softmax(-1)
+    if op.zero_masked_rows:
+        weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    return weights @ v
+
+
+def run_region(block: Block, arguments: Sequence[Any], values: Values, step: Callable[[Op], Any]) -> list[Any]:
+    """Evaluates each op with `step`, which returns its result or a list of its results."""
+    values.update(zip(block.args, arguments))
+    for op in core.ops_of(block):
+        if isinstance(op, core.ReturnOp):
+            return [values[operand] for operand in op.operands]
+        results = step(op)
+        values.update(zip(op.results, results if isinstance(results, list) else [results]))
+    return []
+
+
+def strided(op: core.StridedOp, source: Tensor, names: Names) -> Tensor:
+    shape, strides = (concrete(sizes, names) for sizes in (op.type.shape, op.type.strides))
+    return source.as_strided(shape, strides, source.storage_offset() + expr.evaluate(op.offset, names))
+
+
+def concrete(sizes: Sequence[Size], names: Names) -> list[int]:
+    return [expr.evaluate(size, names) for size in sizes]

@@ -1,0 +1,1 @@
+"""From PyTorch's graphs to the graph level."""

@@ -1,0 +1,103 @@
+"""Matrix products, convolution and attention."""
+
+import math
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from mlc.dialects import core, graph
+from mlc.dialects.builder import Builder
+from mlc.dialects.types import DType, tensor, type_of
+from mlc.importers.aten.call import Call, Declined, Number, aten, lowers, shape_of
+from mlc.importers.torch_hooks import ATTENTION
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def matmul(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
+    if not call.dtype.is_float or type_of(a).dtype is not type_of(b).dtype:
+        raise Declined
+    return call.matmul(a, b, call.dtype)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def add_matmul(
+    call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, beta: Number, alpha: Number
+) -> SSAValue:
+    def scaled(value: SSAValue, factor: Number) -> SSAValue:
+        return value if factor == 1 else call.map("mul", value, call.promoted(factor))
+
+    if not call.dtype.is_float or {type_of(x).dtype for x in (bias, a, b)} != {call.dtype}:
+        raise Declined
+    product = scaled(call.matmul(a, b, call.dtype.widened), alpha)
+    return product if beta == 0 else call.map("add", product, scaled(bias, beta))
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    call: Call, x: SSAValue, weight: SSAValue, bias: SSAValue | None, *args: Any
+) -> SSAValue:
+    *steps, transposed, _, groups = args
+    rank = len(call.shape) - 2
+    stride, padding, dilation = ((step * rank)[:rank] for step in steps)
+    is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups))
+    same_type = type_of(x).dtype is type_of(weight).dtype
+    if transposed or not (is_static and same_type and call.dtype.is_float):
+        raise Declined
+    op = graph.ConvolutionOp(
+        [x, weight],
+        tensor(call.dtype, call.shape),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+    result = call.add(op).result
+    if bias is None:
+        return result
+    return call.map("add", result, call.reshape(bias, (call.shape[1], *[1] * rank)))
+
+
+@lowers(ATTENTION, aten.scaled_dot_product_attention.default)
+def attention(
+    call: Call,
+    q: SSAValue,
+    k: SSAValue,
+    v: SSAValue,
+    mask: SSAValue | None,
+    dropout: float,
+    causal: bool,
+    scale: Number | None,
+    enable_gqa: bool,
+) -> SSAValue:
+    width = shape_of(q)[-1]
+    if dropout or not isinstance(width, int) or not isinstance(scale, int | float | None):
+        raise Declined
+    batch = call.shape[:-2] or (1,)
+    heads = shape_of(k)[-3] if enable_gqa else batch[-1]
+    if enable_gqa and shape_of(v)[-3] != heads:
+        raise Declined
+    q = call.expand(q, (*batch, *shape_of(q)[-2:]))
+    k, v = (call.expand(x, (*batch[:-1], heads, *shape_of(x)[-2:])) for x in (k, v))
+    masks = [] if mask is None else [mask]
+    op = graph.AttentionOp(
+        [q, k, v, *masks],
+        tensor(call.dtype, (*batch, *call.shape[-2:])),
+        masking_region(call.dtype.widened, [type_of(x).dtype for x in masks]),
+        scale=1 / math.sqrt(width or 1) if scale is None else float(scale),
+        causal=causal,
+        zero_masked_rows=True,
+    )
+    return call.reshape(call.add(op).result, call.shape)
+
+
+def masking_region(score_type: DType, masks: list[DType]) -> Block:
+    block = Block(arg_types=[tensor(dtype) for dtype in (score_type, *masks)])
+    build = Builder(block)
+    score: SSAValue = block.args[0]
+    for mask, dtype in zip(block.args[1:], masks):
+        if dtype is DType.i1:
+            score = build.map("where", mask, score, -math.inf)
+        else:
+            score = build.map("add", score, mask)
+    build.add(core.ReturnOp([score]))
+    return block

@@ -1,0 +1,140 @@
+"""Elementwise operators. Each rounds once, to the dtype that eager gives it."""
+
+import math
+from functools import partial
+
+import torch
+from torch import fx
+from xdsl.ir import SSAValue
+
+from mlc.dialects.scalar import FUNCTIONS
+from mlc.dialects.types import DType
+from mlc.importers.aten.call import Call, Declined, Number, Operand, aten, lowers, overloads
+from mlc.importers.symbols import DTYPES
+
+_FORMS = "default Tensor Scalar Tensor_Tensor Scalar_Tensor"
+
+
+def same_name(function: str, call: Call, *operands: Operand) -> SSAValue:
+    if FUNCTIONS[function].domain == "float" and not call.dtype.is_float:
+        return call.promoted(operands[0])  # Rounding an integer.
+    return call.map(function, *map(call.promoted, operands))
+
+
+def compare(function: str, call: Call, a: Operand, b: Operand) -> SSAValue:
+    examples = [x.meta["val"] if isinstance(x, fx.Node) else x for x in call.node.args]
+    stand_ins = [{torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(x), x) for x in examples]
+    common = DTYPES[torch.result_type(*stand_ins)]  # pyright: ignore
+    return call.map(function, call.operand(a, common), call.operand(b, common))
+
+
+def logical(function: str, call: Call, *operands: SSAValue) -> SSAValue:
+    return call.map(function, *(call.cast(operand, DType.i1) for operand in operands))
+
+
+for _name, _function in FUNCTIONS.items():
+    if _function.is_predicate:
+        lowers(*overloads(_name, "Tensor Scalar"))(partial(compare, _name))
+    elif _name not in ("cast", "where", "gelu", "add", "sub"):
+        lowers(*overloads(_name, _FORMS))(partial(same_name, _name))
+    if _name.startswith("bitwise"):
+        lowers(*overloads(_name.replace("bitwise", "logical"), "default"))(partial(logical, _name))
+
+
+def add_scaled(function: str, call: Call, a: Operand, b: Operand, alpha: Number) -> SSAValue:
+    b = call.promoted(b)
+    scaled = b if alpha == 1 else call.map("mul", b, call.promoted(alpha))
+    return call.map(function, call.promoted(a), scaled)
+
+
+lowers(aten.add.Tensor, aten.add.Scalar)(partial(add_scaled, "add"))
+lowers(aten.sub.Tensor, aten.sub.Scalar)(partial(add_scaled, "sub"))
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> SSAValue:
+    a, b = call.promoted(a), call.promoted(b)
+    if rounding_mode != "trunc":
+        return call.map("floor_divide" if rounding_mode else "div", a, b)
+    if call.dtype.is_float:
+        return call.map("trunc", call.map("div", a, b, dtype=call.dtype))
+    return call.map("floor_divide", call.map("sub", a, call.map("fmod", a, b)), b)
+
+
+@lowers(aten.reciprocal.default)
+def reciprocal(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("div", 1, call.promoted(x))
+
+
+@lowers(aten.pow.Tensor_Scalar)
+def power(call: Call, x: SSAValue, exponent: Number) -> SSAValue:
+    x = call.promoted(x)
+    if exponent in (2, 3):
+        square = call.map("mul", x, x)
+        return square if exponent == 2 else call.map("mul", square, x)
+    if exponent in (0.5, -0.5):
+        return call.map("sqrt" if exponent == 0.5 else "rsqrt", x)
+    if isinstance(exponent, int) and exponent < 0 and not call.dtype.is_float:
+        raise Declined  # An error in eager.
+    return call.map("pow", x, call.promoted(exponent))
+
+
+@lowers(aten.where.self)
+def where(call: Call, condition: SSAValue, a: Operand, b: Operand) -> SSAValue:
+    a, b = call.operand(a, call.dtype), call.operand(b, call.dtype)
+    return call.map("where", call.cast(condition, DType.i1), a, b, dtype=call.dtype)
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(call: Call, x: SSAValue, mask: SSAValue, value: Operand) -> SSAValue:
+    return where(call, mask, value, x)
+
+
+@lowers(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
+def clamp(call: Call, x: SSAValue, low: Operand | None, high: Operand | None) -> SSAValue:
+    x = call.promoted(x)
+    for function, limit in (("maximum", low), ("minimum", high)):
+        if limit is not None:
+            x = call.map(function, x, call.promoted(limit))
+    return x
+
+
+@lowers(aten.relu.default)
+def relu(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("maximum", x, 0)
+
+
+@lowers(aten.leaky_relu.default)
+def leaky_relu(call: Call, x: SSAValue, slope: Number) -> SSAValue:
+    return call.map("where", call.map("gt", x, 0), x, call.map("mul", x, call.promoted(slope)))
+
+
+@lowers(aten.silu.default)
+def silu(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("mul", x, call.map("sigmoid", x))
+
+
+@lowers(aten.gelu.default)
+def gelu(call: Call, x: SSAValue, approximate: str) -> SSAValue:
+    if approximate == "none":
+        return call.map("gelu", x)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+    scale = 2 * math.sqrt(2 / math.pi)
+    slope = call.map("add", call.map("mul", call.map("mul", x, x), 0.044715 * scale), scale)
+    return call.map("mul", x, call.map("sigmoid", call.map("mul", x, slope)))
+
+
+@lowers(aten.isnan.default)
+def isnan(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("ne", x, x)
+
+
+@lowers(aten.isinf.default)
+def isinf(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("eq", call.map("abs", call.cast(x, DType.f64)), math.inf)
+
+
+@lowers(aten.sign.default)
+def sign(call: Call, x: SSAValue) -> SSAValue:
+    above, below = (call.cast(call.map(test, x, 0), DType.i8) for test in ("gt", "lt"))
+    return call.map("sub", above, below)

@@ -1,0 +1,75 @@
+"""Imports a model through `torch.export`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import TreeSpec
+
+from mlc.errors import UnsupportedError
+from mlc.importers.aten import LOWERINGS
+from mlc.importers.fx import Imported, Interface, import_graph
+from mlc.importers.torch_hooks import decompositions
+
+
+@dataclass
+class ImportedModel:
+    graph: Imported
+    weights: dict[str, Tensor]
+    fixed_inputs: dict[int, Any]
+    """The flattened arguments that are not tensors. Tracing built their values in."""
+    result_structure: TreeSpec | None
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def export(model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
+    if not isinstance(model, nn.Module):
+        names = model.__code__.co_varnames[: len(args)] if isinstance(dynamic_shapes, dict) else ()
+        by_position = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
+        model, dynamic_shapes = _Function(model), by_position and (tuple(by_position),)
+    with torch.no_grad():
+        return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
+
+
+def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
+    with torch.no_grad():
+        program = program.run_decompositions(
+            decompositions(LOWERINGS, torch.export.default_decompositions())
+        )
+    graph, signature = program.graph, program.graph_signature
+    inputs = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs))
+    supplied = [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
+    examples = {node: node.meta.get("val") for node in supplied}
+    fixed = [node for node in supplied if not isinstance(examples[node], Tensor | torch.SymInt)]
+    inputs = [(node, spec) for node, spec in inputs if node not in fixed]
+    for node in fixed:
+        graph.erase_node(node)
+
+    names = {i: spec.target for i, (_, spec) in enumerate(inputs) if spec.target is not None}
+    by_name = {spec.target or node.name: node for node, spec in inputs}
+    updates = {}
+    for position, spec in enumerate(signature.output_specs):
+        if spec.kind.name.endswith("MUTATION") and spec.target in by_name:
+            updates[position] = by_name[spec.target]
+        elif spec.kind is not OutputKind.USER_OUTPUT:
+            raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}")
+    interface = Interface(names, updates, program.range_constraints)
+    imported = import_graph(program.graph_module, interface, strict)
+
+    available: dict[str, Any] = {**program.state_dict, **program.constants}
+    weights = {name: available[name] for name in names.values()}
+    weights |= zip((node.name for node in graph.find_nodes(op="get_attr")), imported.constants)
+    fixed_inputs = {supplied.index(node): examples[node] for node in fixed}
+    return ImportedModel(imported, weights, fixed_inputs, program.call_spec.out_spec)

@@ -1,0 +1,290 @@
+"""Imports a functional graph of ATen operators."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, ModuleOp, StringAttr, UnknownLoc
+from xdsl.ir import Block, SSAValue
+
+from mlc.dialects import core, graph
+from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Expr
+from mlc.dialects.types import DType, SizeType, TensorType
+from mlc.errors import UnsupportedError
+from mlc.importers.aten import LOWERINGS
+from mlc.importers.aten.call import Call, Declined, RuntimeFloat, aten
+from mlc.importers.symbols import Symbols
+
+_FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} | {
+    name: name for name in ("add", "sub", "mul", "neg", "pow")
+}
+
+
+@dataclass
+class Imported:
+    module: ModuleOp
+    """Its `@main` takes the graph's inputs, then `constants`."""
+    device: torch.device
+    constants: list[Tensor]
+    literal_results: dict[int, Any]
+    """The graph's results that are `None` or plain numbers, which `@main` leaves out."""
+
+
+@dataclass
+class Interface:
+    """What the graph itself does not say."""
+
+    weights: Mapping[int, str] = field(default_factory=dict)
+    """The names of the inputs that are weights, by position."""
+    updates: Mapping[int, fx.Node] = field(default_factory=dict)
+    """The results that are the new value of an input, by position."""
+    ranges: Mapping[Any, Any] = field(default_factory=dict)
+
+
+def import_graph(module: fx.GraphModule, interface: Interface, strict: bool) -> Imported:
+    """Raises `UnsupportedError` for a graph that mlc's types cannot describe."""
+    return _Importer(module, interface, strict).run()
+
+
+def with_literals(results: Sequence[Any], literals: Mapping[int, Any]) -> list[Any]:
+    """The graph's results, from those of `@main`."""
+    computed = iter(results)
+    count = len(results) + len(literals)
+    return [literals[i] if i in literals else next(computed) for i in range(count)]
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, interface: Interface, strict: bool) -> None:
+        self.module, self.interface, self.strict = module, interface, strict
+        self.symbols = Symbols(interface.ranges)
+        self.block = Block()
+        self.build = Builder(self.block)
+        self.weights: list[str | None] = []
+        self.constants: list[Tensor] = []
+        self.values: dict[fx.Node, Any] = {}
+        self.stored: dict[fx.Node, Any] = {}
+        """The nodes that are in memory as eager has them."""
+        self.assigned: dict[fx.Node, SSAValue] = {}
+        devices = {t.device for node in module.graph.nodes for t in _tensors(node)}
+        others = devices - {torch.device("cpu")}
+        if len(others) > 1 or any(device.type != "cuda" for device in others):
+            raise UnsupportedError(f"the graph runs on {' and '.join(sorted(map(str, others)))}")
+        self.device = others.pop() if others else torch.device("cpu")
+
+    def run(self) -> Imported:
+        *nodes, output = self.module.graph.nodes
+        for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
+            self.build.location = _location(node.meta.get("stack_trace"))
+            try:
+                self.values[node] = self.visit(node)
+            except UnsupportedError as error:
+                where = core.source_line(self.build.location)
+                raise UnsupportedError(f"{where}: {error}" if where else str(error)) from None
+        results = list(output.args[0])
+        for position, target in self.interface.updates.items():
+            self.assign(target, results[position])
+        results = [r for i, r in enumerate(results) if i not in self.interface.updates]
+        returned = [self.result(r) for r in results if isinstance(r, fx.Node)]
+        for target, value in self.assigned.items():
+            self.build.add(graph.AssignOp([self.stored[target], value]))
+        self.build.add(core.ReturnOp(returned))
+        function = core.FuncOp(body=self.block, symbol="main", weights=self.weights)
+        literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
+        module = ModuleOp([*self.symbols.declarations, function])
+        return Imported(module, self.device, self.constants, literals)
+
+    def visit(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if node.op == "placeholder":
+            return self.argument(node, example, self.interface.weights.get(len(self.weights)))
+        if node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(self.module)
+            if not isinstance(constant, Tensor):
+                raise UnsupportedError("the graph has control flow or another higher-order op")
+            self.constants.append(constant)
+            return self.argument(node, constant, node.name)
+        if node.target is operator.getitem:
+            source, position = node.args
+            if source in self.stored:
+                self.stored[node] = self.stored[source][position]
+            return self.values[source][position]  # pyright: ignore[reportArgumentType]
+        if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
+            return self.symbols.size(example)
+        if isinstance(example, torch.SymFloat):
+            return self.runtime_float(node)
+        if isinstance(example, torch.SymBool | bool) or _is_shape_check(node):
+            return None  # Guards and the signature enforce what these assert.
+        if node.target is aten.copy_.default:
+            return self.assign(*node.args[:2])
+        if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
+            raise UnsupportedError(f"{node.target} is not a functional operator")
+        tensors = _tensors(node)
+        types = [self.symbols.type(tensor) for tensor in tensors]
+        try:
+            if node.target not in LOWERINGS or any(t.device != self.device for t in tensors):
+                raise Declined
+            values = self.lower(node, types)
+        except Declined:
+            values = self.extern(node, types)
+            self.stored[node] = _shaped_like(example, values)
+        return _shaped_like(example, values)
+
+    def argument(self, node: fx.Node, example: object, weight: str | None) -> Any:
+        if isinstance(example, Tensor):
+            kind, value = self.symbols.type(example), None
+        elif isinstance(example, torch.SymInt | int):
+            value = self.symbols.size(example)
+            kind = SizeType(value)
+        else:
+            raise UnsupportedError(f"an input is a {type(example).__name__}")
+        argument = self.block.insert_arg(kind, len(self.weights))
+        argument.name_hint = "_".join(re.findall("[A-Za-z0-9]+", node.name)) or None
+        self.weights.append(weight)
+        self.stored[node] = argument
+        return argument if value is None else value
+
+    def runtime_float(self, node: fx.Node) -> RuntimeFloat:
+        function = _FLOAT_OPERATORS.get(getattr(node.target, "__name__", "").lstrip("_"))
+        if function is None:
+            raise UnsupportedError(f"a Python float comes from {node.target}")
+        call = Call(self.block, node, [])
+        operands = [call.operand(x, DType.f64) for x in fx.map_arg(node.args, self.values.get)]
+        return RuntimeFloat(call.map(function, *operands))
+
+    def lower(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
+        call = Call(self.block, node, types)
+        call.location = self.build.location
+        args, kwargs = _bind(node, *fx.map_arg((node.args, node.kwargs), self.on_device))
+        found = LOWERINGS[node.target](call, *args, **kwargs)
+        values = found if isinstance(found, list) else [found]
+        return [call.expand(call.cast(v, t.dtype), t.shape) for v, t in zip(values, types)]
+
+    def on_device(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if not isinstance(example, Tensor) or example.device == self.device:
+            return self.values[node]
+        kwargs = {"device": {"device": None}}
+        copy = core.ExternOp(
+            [self.in_memory(node)],
+            self.symbols.type(example),
+            operator="aten._to_copy.default",
+            args=[{"operand": 0}],
+            kwargs=kwargs,
+        )
+        return self.build.add(copy).result
+
+    def extern(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
+        if self.strict:
+            raise UnsupportedError(f"{node.target} would fall back to PyTorch, and strict is set")
+        if any(not isinstance(x, Tensor | None) for x in _leaves(node.meta.get("val"))):
+            raise UnsupportedError(f"{node.target} returns a Python value")
+        operands: list[SSAValue] = []
+
+        def literal(value: Any) -> Any:
+            if isinstance(value, fx.Node) and _tensors(value):
+                operands.append(self.in_memory(value))
+                return {"operand": len(operands) - 1}
+            match value := self.values[value] if isinstance(value, fx.Node) else value:
+                case list() | tuple():
+                    return [literal(item) for item in value]
+                case torch.dtype() | torch.layout() | torch.memory_format():
+                    return {"torch": str(value).removeprefix("torch.")}
+                case torch.device():
+                    return {"device": None if value.type == self.device.type else str(value)}
+                case None | int() | float() | str() | Expr():
+                    return value
+            raise UnsupportedError(f"{node.target} takes a {type(value).__name__}")
+
+        args, kwargs = literal(node.args), {key: literal(v) for key, v in node.kwargs.items()}
+        op = core.ExternOp(operands, types, operator=str(node.target), args=args, kwargs=kwargs or None)
+        return list(self.build.add(op).results)
+
+    def assign(self, target: Any, source: Any) -> SSAValue:
+        if target.op != "placeholder" or target.meta["val"].device != self.device:
+            raise UnsupportedError("the graph writes in place to something that is not an input")
+        kind = self.stored[target].type
+        value = self.build.expand(self.build.cast(self.on_device(source), kind.dtype), kind.shape)
+        self.assigned[target] = self.values[target] = value
+        return value
+
+    def result(self, node: fx.Node) -> SSAValue:
+        value = self.values[node]
+        if isinstance(value, int | Expr):
+            return self.build.add(core.SizeOp((), SizeType(value))).result
+        if not isinstance(value, SSAValue):
+            raise UnsupportedError("the graph returns a Python float or boolean")
+        return self.in_memory(node, at_end=True)
+
+    def in_memory(self, node: fx.Node, at_end: bool = False) -> SSAValue:
+        """The node as a tensor with eager's strides, sharing memory with what it is a view of."""
+        base = node
+        while base not in self.stored and (viewed := _viewed(base)):
+            base = viewed
+        if base in self.assigned and not at_end:
+            return self.build.materialize(self.values[node])
+        base_example, example = base.meta.get("val"), node.meta.get("val")
+        if base not in self.stored:
+            strides = self.symbols.type(base.meta["val"]).strides
+            self.stored[base] = self.build.materialize(self.values[base], strides)
+        if base is node:
+            return self.stored[base]
+        assert isinstance(example, Tensor) and isinstance(base_example, Tensor)
+        start, base_start = (self.symbols.size(t.storage_offset()) for t in (example, base_example))
+        alias = core.StridedOp([self.stored[base]], self.symbols.type(example), offset=start - base_start)
+        return self.build.add(alias).result
+
+
+def _viewed(node: fx.Node) -> Any:
+    """The node whose memory this one shares, if any."""
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    is_view = getattr(source.target, "is_view", False) or source.target is aten.copy_.default
+    return source.args[0] if is_view else None
+
+
+def _is_shape_check(node: fx.Node) -> bool:
+    names = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
+    return str(node.target).removeprefix("aten.").startswith(names)
+
+
+def _leaves(example: object) -> list[Any]:
+    return [example] if isinstance(example, Tensor) else tree_leaves(example)
+
+
+def _tensors(node: fx.Node) -> list[Tensor]:
+    return [leaf for leaf in _leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
+
+
+def _shaped_like(example: object, values: list[SSAValue]) -> Any:
+    remaining = iter(values)
+    return fx.node.map_aggregate(example, lambda x: None if x is None else next(remaining))  # pyright: ignore
+
+
+def _bind(node: fx.Node, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Fills in defaults. An argument is a keyword only if the schema says that it must be."""
+    positional, keywords = list(args), {}
+    for parameter in node.target._schema.arguments[len(args) :]:  # pyright: ignore
+        value = kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            keywords[parameter.name] = value
+        else:
+            positional.append(value)
+    return positional, keywords
+
+
+@lru_cache(maxsize=4096)
+def _location(stack_trace: str | None) -> LocationAttr:
+    """The innermost line of the trace that is not PyTorch's own."""
+    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace or "")
+    library = str(Path(torch.__file__).parent) + "/"
+    frames = [frame for frame in frames if not frame[0].startswith(library)] or frames
+    if not frames:
+        return UnknownLoc()
+    return FileLineColLoc(StringAttr(frames[-1][0]), IntAttr(int(frames[-1][1])), IntAttr(0))

@@ -1,0 +1,96 @@
+"""Everything that relies on PyTorch's private tracing machinery."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import DispatchKey
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+_aten: Any = torch.ops.aten
+_SDPA = _aten.scaled_dot_product_attention.default
+
+
+def _eager_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# PyTorch picks an implementation of attention before any backend sees the graph, and some are
+# spelled out as twenty ops. This twin has the same schema, results and strides, but is opaque.
+_library = torch.library.Library("mlc", "DEF")
+_library.define("attention" + str(_SDPA._schema).removeprefix(_SDPA._schema.name))
+_library.impl("attention", _eager_attention, "CompositeExplicitAutograd")
+torch.library.register_fake("mlc::attention", _eager_attention, lib=_library)
+ATTENTION: Any = torch.ops.mlc.attention.default
+
+
+def _traced_attention(*args: Any, **kwargs: Any) -> Tensor:
+    q, dropout = args[0], args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    is_plain = not (trains or dropout or q.is_nested) and isinstance(q.size(-1), int)
+    return (ATTENTION if is_plain else _eager_attention)(*args, **kwargs)
+
+
+@contextmanager
+def attention_kept_whole() -> Iterator[None]:
+    """While this is active, tracing records attention as the single op `ATTENTION`."""
+    before = dict(_SDPA.py_kernels)
+    for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+        _SDPA.py_kernels[key] = _traced_attention
+    _SDPA._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        _SDPA.py_kernels.clear()
+        _SDPA.py_kernels.update(before)
+        _SDPA._dispatch_cache.clear()
+
+
+def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
+    """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
+    table = dict(core_aten_decompositions()) if base is None else base
+    extra = (
+        "native_group_norm _batch_norm_no_update _native_batch_norm_legit elu"
+        " _native_batch_norm_legit_functional _adaptive_avg_pool2d"
+    )
+    table.update(get_decompositions([getattr(_aten, name) for name in extra.split()]))
+    # Decomposing this forward while its backward stays whole gives wrong gradients.
+    for operator in (*lowered, _aten._scaled_dot_product_flash_attention_for_cpu.default):
+        if operator in table:
+            table.pop(operator)
+    return table
+
+
+def trace_aten(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    table: Any,
+    compiler: Callable[[fx.GraphModule, Sequence[Any]], Any],
+) -> Callable[..., Any]:
+    """Runs AOTAutograd, which hands `compiler` each functional ATen graph."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    backend = aot_autograd(
+        fw_compiler=compiler,
+        decompositions=table,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    # By default backward would inherit the caller's autocast, and free what a retained graph needs.
+    settings = {"backward_pass_autocast": "off", "donated_buffer": False}
+    with attention_kept_whole(), torch._functorch.config.patch(settings):  # pyright: ignore
+        return backend(module, inputs)
+
+
+def weight_positions(graph: fx.Graph) -> dict[int, str]:
+    """The positions and names of the graph's inputs that are parameters or buffers."""
+    context = torch._guards.TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    inputs = graph.find_nodes(op="placeholder")
+    if not metadata or any(node.name.startswith("tangents") for node in inputs):
+        return {}  # A backward graph would see the forward graph's positions.
+    return {i: inputs[i].name for i in metadata.static_input_indices if i < len(inputs)}

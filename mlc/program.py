@@ -1,0 +1,216 @@
+"""A model as a module of IR with its weights: what `mlc.lower` returns."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
+from xdsl.dialects.builtin import ModuleOp
+
+from mlc import compilation, evaluator, pipeline
+from mlc.compilation import Report
+from mlc.collector import collector_paused
+from mlc.dialects.levels import level_of
+from mlc.dialects.text import parse_module, print_module, read_text
+from mlc.errors import ArgumentError, OptionError, UnsupportedError
+from mlc.importers.exported import export, import_exported
+from mlc.importers.fx import with_literals
+from mlc.options import parse_options
+from mlc.runtime.arguments import Signature
+from mlc.runtime.executable import Executable
+from mlc.runtime.tensors import flat
+
+
+@dataclass(frozen=True)
+class _Calling:
+    """How the Python call that was traced maps onto `@main`."""
+
+    fixed_inputs: Mapping[int, Any] = field(default_factory=dict)
+    literal_results: Mapping[int, Any] = field(default_factory=dict)
+    result_structure: TreeSpec | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    module: ModuleOp
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    _calling: _Calling = field(default_factory=_Calling)
+
+    @classmethod
+    def parse(cls, text: str, weights: Mapping[str, Tensor] | None = None) -> Program:
+        return cls(parse_module(text), weights or {})
+
+    @classmethod
+    def load(cls, path: str | Path, device: str | torch.device = "cpu") -> Program:
+        """Reads a `.mlir` file, and the `.safetensors` file beside it if there is one."""
+        module, beside = parse_module(read_text(path), str(path)), Path(path).with_suffix(".safetensors")
+        return cls(module, read_weights(beside, device) if beside.exists() else {})
+
+    def __str__(self) -> str:
+        return print_module(self.module)
+
+    def __repr__(self) -> str:
+        return f"<mlc.Program at the {self.level} level>"
+
+    @property
+    def level(self) -> str:
+        return level_of(self.module)
+
+    def apply(self, passes: str) -> Program:
+        """A new program, after passes such as `"simplify,fuse"`."""
+        module = self.module.clone()
+        pipeline.run_passes(module, pipeline.parse_passes(passes))
+        return replace(self, module=module)
+
+    def lower(self, until: str = "host") -> Program:
+        """A new program at a later level."""
+        module = self.module.clone()
+        compilation.lower_to(module, until)
+        return replace(self, module=module)
+
+    def report(self) -> Report:
+        """Counts kernels, vendor calls and fallbacks."""
+        return Report.of((self.lower("fused") if self.level == "graph" else self).module)
+
+    def evaluate(self, *args: Any) -> Any:
+        """Runs the reference evaluator, on the CPU. Results go to the arguments' device."""
+        signature = Signature(self.module)
+
+        def run(device: torch.device, *arguments: Any) -> list[Any]:
+            moved = [_on_cpu(x) if isinstance(x, Tensor) else x for x in arguments]
+            results = evaluator.evaluate(self.module, moved, dict(signature.sizes(moved)))
+            for number in signature.written if device.type != "cpu" else ():
+                arguments[number].copy_(moved[number])
+            return [x.to(device) if isinstance(x, Tensor) else x for x in results]
+
+        return self._call(signature, run, args)
+
+    def emit(self) -> dict[str, str]:
+        """Finishes lowering, and gives each source file by name."""
+        return compilation.lower_and_emit(self.module.clone())
+
+    def build(self) -> BuiltProgram:
+        """Finishes lowering, and gives a function that runs the emitted kernels."""
+        module = self.module.clone()
+        return BuiltProgram(self, compilation.build(module), Report.of(module))
+
+    def save(self, path: str | Path) -> None:
+        """Writes the text, with source lines, and the weights beside it as `.safetensors`."""
+        path = Path(path)
+        if path.suffix == ".safetensors":
+            raise ArgumentError(f"{path} is where the weights go; name the file .mlir")
+        # Copies, because safetensors refuses tied or strided tensors.
+        copies = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in self.weights.items()}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            text, weights = Path(scratch, "text"), Path(scratch, "weights")
+            text.write_text(print_module(self.module, locations=True), encoding="utf-8")
+            if copies:
+                safetensors.torch.save_file(copies, weights)
+                os.replace(weights, path.with_suffix(".safetensors"))
+            os.replace(text, path)
+
+    def _call(self, signature: Signature, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        leaves, calling = tree_leaves(list(args)), self._calling
+        wanted = signature.weights.count(None) + len(calling.fixed_inputs)
+        if len(leaves) != wanted:
+            raise ArgumentError(f"the program takes {wanted} arguments, not {len(leaves)}")
+        for position, value in calling.fixed_inputs.items():
+            if isinstance(leaves[position], Tensor) or leaves[position] != value:
+                raise ArgumentError(f"argument {position} was {value!r} when the program was made, and must stay so")
+        given = (leaf for position, leaf in enumerate(leaves) if position not in calling.fixed_inputs)
+        try:
+            arguments = [next(given) if name is None else self.weights[name] for name in signature.weights]
+        except KeyError as error:
+            raise ArgumentError(f"the weight {error} is missing") from None
+        results = with_literals(signature.call(run, arguments), calling.literal_results)
+        if calling.result_structure is not None:
+            return tree_unflatten(results, calling.result_structure)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+class BuiltProgram:
+    """Runs on the device that its arguments are on. Kernels compile at the first call."""
+
+    def __init__(self, program: Program, executable: Executable, report: Report) -> None:
+        self._program, self._executable, self._signature = program, executable, Signature(program.module)
+        self.report = report
+        self.directory = executable.directory
+        """Where the emitted sources are."""
+
+    def __call__(self, *args: Any) -> Any:
+        return self._program._call(self._signature, self._executable.main, args)
+
+    def cubins(self, arch: int = 90) -> dict[str, bytes]:
+        """Each kernel's machine code. This needs no GPU."""
+        return {name: binary.cubin for name, binary in self._executable.kernels.binaries(arch).items()}
+
+
+class _LiveWeights(Mapping[str, Tensor]):
+    """Looks each weight up in the model, so that one that has been replaced is seen."""
+
+    def __init__(self, model: object, traced: Mapping[str, Tensor]) -> None:
+        self._places: dict[str, tuple[Mapping[str, Any], str]] = {name: (traced, name) for name in traced}
+        modules = model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+        for prefix, module in modules:
+            for table in (module._parameters, module._buffers):
+                names = {f"{prefix}.{key}".removeprefix("."): key for key in table}
+                self._places |= {name: (table, key) for name, key in names.items() if name in traced}
+
+    def __getitem__(self, name: str) -> Tensor:
+        table, key = self._places[name]
+        return table[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    if tensor.device.type == "cpu":
+        return tensor.detach()
+    return flat(tensor).cpu().as_strided(tensor.shape, tensor.stride())
+
+
+def read_weights(path: Path, device: str | torch.device) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path, device=str(device))
+    except safetensors.SafetensorError as error:
+        raise ArgumentError(f"{path} is not a valid safetensors file: {error}") from None
+
+
+def lower(
+    model: Callable[..., Any] | ExportedProgram,
+    args: Sequence[Any] = (),
+    until: str = "graph",
+    *,
+    dynamic_shapes: Any = None,
+    backward: bool = False,
+    **options: Any,
+) -> Program:
+    """Traces `model` on `args` with `torch.export`, and lowers it to the level `until`."""
+    settings = parse_options(options)
+    pipeline.check_level(until)
+    if backward:
+        raise UnsupportedError("mlc.lower cannot give a backward function yet; train with torch.compile")
+    if not isinstance(args, tuple | list):
+        raise OptionError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+    with collector_paused():
+        exported = model if isinstance(model, ExportedProgram) else export(model, args, dynamic_shapes)
+        imported = import_exported(exported, settings.strict)
+        module = imported.graph.module
+        compilation.configure(module, settings, imported.graph.device)
+        compilation.lower_to(module, until)
+    calling = _Calling(imported.fixed_inputs, imported.graph.literal_results, imported.result_structure)
+    return Program(module, _LiveWeights(model, imported.weights), calling)

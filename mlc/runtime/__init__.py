@@ -1,0 +1,1 @@
+"""Compiles emitted source, and runs it on a GPU or, for checking, on the CPU."""

@@ -1,0 +1,103 @@
+"""Runs emitted CUDA C++ on CPU tensors, checking bounds, alignment, races and deadlock."""
+
+import ctypes
+import os
+import shutil
+import struct
+import subprocess
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+from mlc.errors import KernelError, MissingDependencyError
+from mlc.runtime import caching
+from mlc.runtime.launches import Launch, TensorMap
+from mlc.runtime.toolchain import CpuKernel, LaunchShape
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++20", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]
+_building = threading.Lock()
+_running = threading.Lock()
+"""The emulator is one machine, with global state."""
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("entry", "parameters", "ranges")),
+        *((name, ctypes.c_uint32) for name in ("count", "blocks", "threads", "shared", "cluster")),
+    )
+
+
+def _compiler() -> str:
+    compiler = shutil.which(os.environ.get("CXX") or "c++")
+    if compiler is None:
+        what = f"A C++ compiler ({os.environ.get('CXX') or 'c++'}), needed to run CUDA kernels on the CPU,"
+        raise MissingDependencyError(what, "sudo apt install g++")
+    return compiler
+
+
+def _build(name: str, arguments: Sequence[str], text: str, includes: Path) -> Path:
+    """A shared library, built from `text` and `arguments` unless the cache has it."""
+
+    def make(output: Path) -> None:
+        command = [_compiler(), *_FLAGS, f"-I{_HERE}", f"-I{includes}", "-o", str(output), *arguments]
+        result = subprocess.run(command, input=text, capture_output=True, text=True)
+        if result.returncode:
+            raise KernelError(f"{name} does not compile for the CPU:\n{result.stderr[:4000]}")
+
+    headers = [*sorted(_HERE.glob("*.[ch]*")), *sorted(includes.glob("*.cuh"))]
+    key = caching.digest(*_FLAGS, *arguments, text, *(header.read_text() for header in headers))
+    return caching.entry("cpu", f"{key}.so", make)
+
+
+@cache
+def _emulator(types_header: str) -> ctypes.CDLL:
+    includes = caching.directory_of({"types.cuh": types_header})
+    sources = [str(_HERE / name) for name in ("emulator.cpp", "hopper.cpp")]
+    path = _build("the emulator", ["-O3", "-fno-semantic-interposition", *sources], "", includes)
+    library = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+    library.mlc_launch.restype = ctypes.c_char_p
+    return library
+
+
+def load(path: Path, symbol: str, shape: LaunchShape) -> CpuKernel:
+    entry = f"extern \"C\" void mlc_entry(void** p) {{ mlc::emulator::call(mlc::{symbol}, p); }}\n"
+    arguments = ["-O1", "-DMLC_CHECK_MODE", "-x", "c++", "-"]
+    built = _build(path.name, arguments, path.read_text() + entry, path.parent)
+    with _building:
+        emulator = _emulator((path.parent / "types.cuh").read_text())
+    address = ctypes.cast(ctypes.CDLL(str(built)).mlc_entry, ctypes.c_void_p)
+
+    def run(launch: Launch[Tensor]) -> None:
+        buffers = [*launch.inputs, *launch.outputs]
+        values = [*(buffer.data_ptr() for buffer in buffers), *launch.extras]
+        held = [ctypes.create_string_buffer(_encode(value), 128) for value in values]
+        parameters = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
+        extents = [
+            number
+            for position, buffer in enumerate(buffers)
+            for number in (buffer.data_ptr(), buffer.nbytes, position >= len(launch.inputs))
+        ]
+        ranges = (ctypes.c_uint64 * len(extents))(*extents)
+        pointers = map(ctypes.addressof, (parameters, ranges))
+        request = _Launch(address, *pointers, len(buffers), launch.blocks, *shape)
+        with _running:
+            failure = emulator.mlc_launch(ctypes.byref(request))
+        if failure:
+            raise KernelError(f"{path.name}: {failure.decode()}")
+
+    return run
+
+
+def _encode(value: int | TensorMap[Tensor]) -> bytes:
+    if isinstance(value, int):
+        return struct.pack("q", value)
+    size = value.buffer.element_size()
+    address, strides = value.buffer.data_ptr() + value.offset * size, [n * size for n in value.strides]
+    if any(n % 16 for n in (address, *strides[1:])) or max(value.box) > 256 or 0 in value.shape:
+        raise KernelError(f"the copy engine cannot use {value._replace(buffer=hex(address))}")  # pyright: ignore
+    fields = (n for part in (strides, value.shape, value.box) for n in (*part, 0, 0, 0)[:5])
+    return struct.pack("6Q12I", address, *fields, len(value.shape), size)

@@ -1,0 +1,192 @@
+// Runs a kernel's threads as fibers, and checks what they do.
+//
+// A friendly emulator would hide races. This one runs threads in a shuffled order, finishes
+// asynchronous work as late as is legal, and remembers who touched each word of shared memory.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <numeric>
+#include <random>
+
+#include "fibers.h"
+#include "machine.h"
+
+namespace mlc::emulator {
+
+Thread* current;
+std::vector<Block> cluster;
+std::deque<Copy> copies;
+
+struct Range { const u8* start; u64 bytes, writable; };
+
+struct Launch {
+  void (*entry)(void**);
+  void** parameters;
+  Range* ranges;
+  u32 range_count, blocks, threads, shared_bytes, cluster_size;
+};
+
+namespace {
+
+constexpr size_t STACK_BYTES = 256 << 10;
+
+Launch launch;
+std::vector<Thread> threads;
+std::vector<Fiber> fibers;
+std::vector<std::unique_ptr<char[]>> stacks;
+Fiber scheduler;
+Meeting whole_cluster;
+char failure[512];
+
+void leave() { fibers[current - threads.data()].switch_to(scheduler); }
+
+void run_thread() {
+  launch.entry(launch.parameters);
+  if (current->products > current->block->warpgroups[current->index / 128].finished)
+    fail("it ended without waiting for its tensor-core products");
+  current->is_done = true;
+  leave();
+}
+
+void start_cluster(u32 first_block) {
+  u32 warps = (launch.threads + 31) / 32, bytes = SHARED_START + launch.shared_bytes;
+  cluster.assign(launch.cluster_size, {});
+  threads.clear(), copies.clear(), whole_cluster = {};
+  for (Block& block : cluster) {
+    block.index = first_block++;
+    block.warps.resize(warps), block.warpgroups.resize((warps + 3) / 4);
+    block.shared.assign(bytes, 0xff);
+    block.writes.resize(bytes / 4), block.reads.resize(bytes / 4), block.rows.resize(bytes / ROW_BYTES);
+    for (u32 index = 0; index < launch.threads; ++index) threads.push_back({&block, index});
+  }
+  fibers.resize(threads.size());
+  while (stacks.size() < threads.size()) stacks.emplace_back(new char[STACK_BYTES]);
+  for (size_t i = 0; i < threads.size(); ++i) fibers[i].start(stacks[i].get(), STACK_BYTES, run_thread);
+}
+
+// Returns when every thread has ended, or one has failed.
+void run_cluster(std::vector<u32>& order) {
+  for (size_t alive = threads.size(); alive;) {
+    bool has_moved = false;
+    for (u32 number : order) {
+      current = &threads[number];
+      if (current->is_done || (current->watched && *current->watched == current->seen)) continue;
+      has_moved = true;
+      scheduler.switch_to(fibers[number]);
+      if (failure[0]) return;
+      alive -= current->is_done;
+    }
+    if (has_moved) continue;
+    if (copies.empty()) {
+      current = &*std::find_if(threads.begin(), threads.end(), [](Thread& t) { return !t.is_done; });
+      snprintf(failure, sizeof failure, "deadlock: thread %u of block %u waits at a barrier for ever",
+               current->index, current->block->index);
+      return;
+    }
+    finish_copy(copies.front());
+    copies.pop_front();
+  }
+  if (!copies.empty()) snprintf(failure, sizeof failure, "a block ended with copies in flight");
+}
+
+bool races(const Touch& earlier, const Touch& now) {
+  if (earlier.thread < 0 || earlier.thread == now.thread || earlier.block_round != now.block_round) return false;
+  return earlier.thread / 32 != now.thread / 32 || earlier.warp_round == now.warp_round;
+}
+
+}  // namespace
+
+void fail(const char* message) {
+  snprintf(failure, sizeof failure, "%s (thread %u of block %u)", message, current->index, current->block->index);
+  leave();
+  abort();
+}
+
+void sleep_while_equal(const u32& watched, u32 seen) {
+  current->watched = &watched, current->seen = seen;
+  leave();
+  current->watched = nullptr;
+}
+
+void check_range(const void* address, u64 bytes, bool writes) {
+  if (!current->has_waited_for_previous) fail("race: global memory is used before the previous kernel has ended");
+  auto holds = [&](const Range& range) {
+    auto* first = (const u8*)address;
+    return first >= range.start && first + bytes <= range.start + range.bytes && (range.writable || !writes);
+  };
+  static u32 recent = 0;
+  for (u32 tried = 0; tried < launch.range_count; ++tried, ++recent)
+    if (holds(launch.ranges[recent %= launch.range_count])) return;
+  fail(writes ? "a store is outside the kernel's outputs" : "a load is outside the kernel's buffers");
+}
+
+void check_global(const void* address, int bytes, bool writes) {
+  if (u64(address) % bytes) fail("a global access is misaligned");
+  check_range(address, bytes, writes);
+}
+
+void* access_shared(u32 address, int bytes, bool writes) {
+  Block& block = *current->block;
+  if (address < SHARED_START || address + bytes > block.shared.size()) fail("a shared access is out of bounds");
+  if (address % bytes) fail("a shared access is misaligned");
+  Touch now{int(current->index), block.everyone.round, block.warps[current->index / 32].syncs};
+  for (u32 word = address / 4; word < (address + bytes) / 4; ++word) {
+    if (!writes && block.writes[word].thread < 0) fail("race: shared memory is read before it is written");
+    if (races(block.writes[word], now) || (writes && races(block.reads[word], now)))
+      fail("race: two threads use shared memory with no barrier between them");
+    (writes ? block.writes : block.reads)[word] = now;
+  }
+  return &block.shared[address];
+}
+
+// Returns null, or what went wrong.
+extern "C" const char* mlc_launch(const Launch* wanted) {
+  launch = *wanted, failure[0] = 0;
+  if (launch.blocks % launch.cluster_size) return "the grid is not a whole number of clusters";
+  std::minstd_rand random;
+  std::vector<u32> order(launch.threads * launch.cluster_size), clusters(launch.blocks / launch.cluster_size);
+  std::iota(order.begin(), order.end(), 0), std::iota(clusters.begin(), clusters.end(), 0);
+  std::shuffle(clusters.begin(), clusters.end(), random);
+  for (u32 number : clusters) {
+    std::shuffle(order.begin(), order.end(), random);
+    start_cluster(number * launch.cluster_size);
+    run_cluster(order);
+    if (failure[0]) return failure;
+  }
+  return nullptr;
+}
+
+}  // namespace mlc::emulator
+
+namespace mlc {
+
+using namespace emulator;
+
+u32 thread_index() { return current->index; }
+u32 block_index() { return current->block->index; }
+u32 block_count() { return launch.blocks; }
+void wait_for_previous_kernel() { current->has_waited_for_previous = true; }
+void sync_block() { meet(current->block->everyone, launch.threads, true, [] {}); }
+void sync_named(u32 id, u32 count) { meet(current->block->named[id % 16], count, true, [] {}); }
+void arrive_named(u32 id, u32 count) { meet(current->block->named[id % 16], count, false, [] {}); }
+
+void sync_cluster() {
+  meet(whole_cluster, threads.size(), true, [] { for (Block& block : cluster) ++block.everyone.round; });
+}
+
+void sync_warp() {
+  Warp& warp = current->block->warps[current->index / 32];
+  meet(warp.meeting, 32, true, [&] { ++warp.syncs; });
+}
+
+u32 shuffle(u32 value, u32 lane) {
+  Warp& warp = current->block->warps[current->index / 32];
+  u32* values = warp.exchanged[warp.meeting.round % 2];
+  values[current->index % 32] = value;
+  meet(warp.meeting, 32, true, [] {});
+  return values[lane % 32];
+}
+
+}  // namespace mlc

@@ -1,0 +1,68 @@
+"""CUDA C++ to cubins, with NVRTC."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mlc.errors import KernelError, MissingDependencyError
+from mlc.runtime import caching, check_mode
+from mlc.runtime.toolchain import Binary, CpuKernel, LaunchShape, Toolchain
+
+# Without contraction, a product has the same value for each of its users.
+_FLAGS = ("-std=c++17", "-default-device", "--fmad=false")
+
+
+class CudaToolchain(Toolchain):
+    def compile(self, source: Path, arch: int) -> Binary:
+        text = source.read_text()
+        headers = {header.name: header.read_text() for header in sorted(source.parent.glob("*.cuh"))}
+        flags = (*_FLAGS, f"-arch=sm_{arch}{'a' * (arch == 90)}")
+        key = caching.digest(text, *headers.values(), *flags, _nvrtc()[1])
+        path = caching.entry(
+            "cubins", f"{key}.cubin", lambda out: out.write_bytes(_compile(source.name, text, headers, flags))
+        )
+        return Binary(path.read_bytes(), _symbol(source), _shape(text), starts_early=arch >= 90)
+
+    def load_for_cpu(self, source: Path) -> CpuKernel:
+        return check_mode.load(source, _symbol(source), _shape(source.read_text()))
+
+
+def _symbol(source: Path) -> str:
+    return f"mlc_{source.stem}"
+
+
+def _shape(text: str) -> LaunchShape:
+    launch = re.search(r"// launch: (\d+) threads, (\d+) bytes", text)
+    cluster = re.search(r"__cluster_dims__\((\d+)", text)
+    if launch is None:
+        raise KernelError("the source has lost its '// launch:' line")
+    return LaunchShape(int(launch[1]), int(launch[2]), int(cluster[1]) if cluster else 1)
+
+
+@cache
+def _nvrtc() -> tuple[Any, str]:
+    """The bindings, and NVRTC's version."""
+    try:
+        from cuda.bindings import nvrtc  # pyright: ignore[reportAttributeAccessIssue]
+
+        return nvrtc, str(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, RuntimeError) as error:
+        raise MissingDependencyError("NVRTC", "pip install cuda-bindings nvidia-cuda-nvrtc") from error
+
+
+def _compile(name: str, text: str, headers: dict[str, str], flags: tuple[str, ...]) -> bytes:
+    nvrtc = _nvrtc()[0]
+    contents, names = ([part.encode() for part in parts] for parts in (headers.values(), headers))
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(names), contents, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        if status:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise KernelError(f"{name} does not compile:\n{log.decode()[:4000].rstrip(chr(0))}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

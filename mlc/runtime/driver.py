@@ -1,0 +1,174 @@
+"""The few calls that mlc makes to the CUDA driver. Only imported when there is a GPU."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from mlc.errors import KernelError, MissingDependencyError
+from mlc.runtime.launches import Argument, Buffer, Launch, TensorMap
+from mlc.runtime.toolchain import Binary
+
+try:
+    from cuda.bindings import driver as _bindings  # pyright: ignore[reportAttributeAccessIssue]
+except ImportError as error:
+    raise MissingDependencyError("cuda-bindings", "pip install cuda-bindings") from error
+
+cuda: Any = _bindings
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returns after its status."""
+    if result[0]:
+        raise KernelError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    check(cuda.cuInit(0))
+    return check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(device))))
+
+
+class OnDevice:
+    """Makes PyTorch's context for a device current, whichever thread this is."""
+
+    def __init__(self, device: int) -> None:
+        self.context = _primary_context(device)
+
+    def __enter__(self) -> None:
+        check(cuda.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *exception: object) -> None:
+        cuda.cuCtxPopCurrent()
+
+
+@cache
+def load(binary: Binary, device: int) -> Any:
+    """The function stays loaded, because a user's captured graph may hold it."""
+    with OnDevice(device):
+        module = check(cuda.cuModuleLoadData(binary.cubin))
+        function = check(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cuda.cuFuncSetAttribute(function, limit, binary.shape.shared_bytes))
+        return function
+
+
+def _encode(view: TensorMap[Buffer], address: int) -> Any:
+    size = view.buffer.dtype.itemsize
+    # The copy engine only moves bytes, and fills with zeros, so their type does not matter.
+    return check(
+        cuda.cuTensorMapEncodeTiled(
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[size]}"),
+            len(view.shape),
+            address + view.offset * size,
+            [cuda.cuuint64_t(n) for n in view.shape],
+            [cuda.cuuint64_t(n * size) for n in view.strides[1:]],
+            [cuda.cuuint32_t(n) for n in view.box],
+            [cuda.cuuint32_t(1) for _ in view.box],
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+class BoundLaunch:
+    """A launch with its parameters packed, which can be pointed at other addresses.
+
+    Addresses come as a list: one for each argument of the run, then the arena's.
+    """
+
+    def __init__(self, launch: Launch[Buffer], binary: Binary, function: Any, follows: bool) -> None:
+        self.function = function
+        self._parameters = binary.adapt([*launch.inputs, *launch.outputs, *launch.extras])
+        self._words = (ctypes.c_int64 * len(self._parameters))()
+        start = ctypes.addressof(self._words)
+        self._table = (ctypes.c_void_p * len(self._words))(*range(start, start + 8 * len(self._words), 8))
+        self._maps: dict[int, Any] = {}
+        self.uses: dict[int, list[int]] = {}
+        """For each position in the list of addresses, the parameters that depend on it."""
+        for number, parameter in enumerate(self._parameters):
+            if isinstance(parameter, int):
+                self._words[number] = parameter
+            else:
+                buffer = parameter.buffer if isinstance(parameter, TensorMap) else parameter
+                self.uses.setdefault(buffer.position if isinstance(buffer, Argument) else -1, []).append(number)
+
+        self.config, self.node = cuda.CUlaunchConfig(), cuda.CUDA_KERNEL_NODE_PARAMS()
+        for shape in (self.config, self.node):
+            shape.gridDimX, shape.blockDimX = launch.blocks, binary.shape.threads
+            shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
+            shape.sharedMemBytes = binary.shape.shared_bytes
+        self.node.func, self.node.kernelParams = function, ctypes.addressof(self._table)
+        if follows and binary.starts_early:
+            overlap = cuda.CUlaunchAttribute()
+            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            self.config.attrs, self.config.numAttrs = [overlap], 1
+
+    def point(self, position: int, base: int) -> None:
+        for number in self.uses[position]:
+            parameter: Any = self._parameters[number]
+            is_map = isinstance(parameter, TensorMap)
+            buffer = parameter.buffer if is_map else parameter
+            address = base if position >= 0 else base + buffer.offset
+            if not is_map:
+                self._words[number] = address
+            elif number in self._maps:
+                start = address + parameter.offset * buffer.dtype.itemsize
+                check(cuda.cuTensorMapReplaceAddress(self._maps[number], start))
+            else:
+                self._maps[number] = _encode(parameter, address)
+                self._table[number] = self._maps[number].getPtr()
+
+    def launch(self, stream: int) -> None:
+        self.config.hStream = stream
+        check(cuda.cuLaunchKernelEx(self.config, self.function, ctypes.addressof(self._table), 0))
+
+
+class Graph:
+    """The launches as one CUDA graph."""
+
+    def __init__(self, launches: Sequence[BoundLaunch]) -> None:
+        stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._nodes: dict[BoundLaunch, Any] = {}
+        check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            for launch in launches:
+                launch.launch(int(stream))
+                # The capture now depends on just the node that was added.
+                state = cuda.cuStreamGetCaptureInfo(stream)
+                check(state)
+                self._nodes[launch] = cuda.CUgraphNode(int(state[4][0]))
+        finally:
+            captured = cuda.cuStreamEndCapture(stream)
+            cuda.cuStreamDestroy(stream)
+        graph = check(captured)
+        self._executable = check(cuda.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, _destroy, graph, self._executable).atexit = False
+
+    def update(self, launch: BoundLaunch) -> None:
+        """Later replays use the launch's present parameters. Those under way are not affected."""
+        check(cuda.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[launch], launch.node))
+
+    def launch(self, stream: int) -> None:
+        check(cuda.cuGraphLaunch(self._executable, stream))
+
+
+def _destroy(graph: Any, executable: Any) -> None:
+    cuda.cuGraphExecDestroy(executable)
+    cuda.cuGraphDestroy(graph)
+
+
+current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream  # pyright: ignore
+
+
+def is_capturing(stream: int) -> bool:
+    # The legacy default stream cannot be captured.
+    return stream != 0 and bool(check(cuda.cuStreamIsCapturing(stream)))

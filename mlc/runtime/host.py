@@ -1,0 +1,137 @@
+"""What an emitted host program imports."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards  # pyright: ignore[reportAttributeAccessIssue]
+from torch.utils._pytree import tree_leaves
+
+from mlc.errors import UnsupportedError
+from mlc.runtime import timing
+from mlc.runtime.kernels import Kernels
+from mlc.runtime.launches import Argument, Buffer, Launch, Temporary, TensorMap, arena_bytes
+from mlc.runtime.tensors import flat, has_strides, random_tensor, restrided
+
+__all__ = [
+    *("Kernels", "Launch", "Launches", "Temporary", "TensorMap"),
+    *("benchmark", "empty", "laid_out", "operator", "view"),
+]
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+_MOST_REPLAYS = 64
+_data_ptr = Tensor.data_ptr
+_fast: Any = guards
+
+
+class Launches:
+    """A run of launches with no other work between them.
+
+    `describe` takes the sizes, then a stand-in for each tensor, and returns the launches.
+    """
+
+    def __init__(self, kernels: Kernels, describe: Callable[..., list[Launch[Buffer]]]) -> None:
+        self.kernels, self.describe = kernels, describe
+        self._replays: dict[tuple[object, ...], Any] = {}
+
+    @classmethod
+    def of(cls, kernels: Kernels) -> Callable[[Callable[..., list[Launch[Buffer]]]], "Launches"]:
+        return partial(cls, kernels)
+
+    def plan(self, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Launch[Buffer]]:
+        arguments = (Argument(position, tensor.dtype) for position, tensor in enumerate(tensors))
+        return [launch for launch in self.describe(*sizes, *arguments) if launch.blocks > 0]
+
+    def __call__(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> None:
+        run = self._run_on_gpu if device.index is not None else self._run_on_cpu
+        if run(device, sizes, tensors):
+            return
+        # Kernels use 16-byte accesses, and PyTorch does not promise that an input is aligned.
+        aligned = [flat(t).clone() if t.data_ptr() % 16 else t for t in tensors]
+        run(device, sizes, aligned)
+        written = {x for launch in self.plan(sizes, tensors) for x in launch.outputs}
+        for position, (tensor, copy) in enumerate(zip(tensors, aligned)):
+            if copy is not tensor and Argument(position, tensor.dtype) in written:
+                tensor.data.copy_(copy.as_strided(tensor.shape, tensor.stride()))
+
+    def _run_on_gpu(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> bool:
+        driver, replay = _gpu_modules()
+        stream = driver.current_stream(device.index)
+        key = (device.index, stream, sizes)
+        is_captured = driver.is_capturing(stream)
+        found = None if is_captured else self._replays.get(key)
+        if found is None:
+            # A user's graph gets an arena from its own pool, and plain launches.
+            arena = replay.Arena(device.index) if is_captured else replay.Arena.of(device.index, stream)
+            found = replay.Replay(self.plan(sizes, tensors), self.kernels.on(device), arena, stream)
+            if not is_captured:
+                self._replays = dict([*self._replays.items(), (key, found)][-_MOST_REPLAYS:])
+        return found.run([*map(_data_ptr, tensors)])
+
+    def _run_on_cpu(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> bool:
+        if any(tensor.data_ptr() % 16 for tensor in tensors):
+            return False
+        kernels, launches = self.kernels.on(device), self.plan(sizes, tensors)
+        # These bytes read as NaN, so a use of something that was never written shows.
+        arena = torch.full((arena_bytes(launches),), 255, dtype=torch.uint8, device=device)
+
+        def memory(buffer: Buffer) -> Tensor:
+            if isinstance(buffer, Argument):
+                return flat(tensors[buffer.position])
+            return arena[buffer.offset : buffer.end].view(buffer.dtype)
+
+        for launch in launches:
+            kernels[launch.kernel](launch.with_buffers(memory))
+        return True
+
+
+@cache
+def _gpu_modules() -> tuple[Any, Any]:
+    from mlc.runtime import driver, replay
+
+    return driver, replay
+
+
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.index is not None and device.index == torch._C._cuda_getDevice():
+        return _fast._empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def view(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+
+@cache
+def operator(name: str) -> Callable[..., Any]:
+    namespace, packet, overload = name.split(".")
+    try:
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except AttributeError:
+        raise UnsupportedError(f"PyTorch has no operator {name}; import what defines it") from None
+
+
+def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
+    """The tensors that an operator returned, copied if their strides are not the expected ones."""
+    tensors = [results] if isinstance(results, Tensor) else [t for t in tree_leaves(results) if t is not None]
+    for number, (tensor, (shape, strides, dtype)) in enumerate(zip(tensors, layouts, strict=True)):
+        if tensor.stride() == strides and tensor.shape == shape and tensor.dtype == dtype:
+            continue
+        if tensor.shape != shape or tensor.dtype != dtype:
+            if 0 not in shape and tensor.numel():
+                raise UnsupportedError(f"an operator gave {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
+            tensors[number] = tensor.new_empty_strided(shape, strides, dtype=dtype).zero_()
+        elif has_strides(tensor, strides):
+            tensors[number] = tensor.as_strided(shape, strides)
+        else:
+            tensors[number] = restrided(tensor, strides)
+    return tensors
+
+
+def benchmark(main: Callable[..., Any], examples: Sequence[Layout | int]) -> None:
+    device = timing.default_device()
+    generator = torch.Generator().manual_seed(0)
+    args = [x if isinstance(x, int) else random_tensor(*x, generator, device) for x in examples]
+    print(f"{timing.milliseconds(lambda: main(device, *args), device):.4f} ms on {timing.device_name(device)}")

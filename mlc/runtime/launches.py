@@ -1,0 +1,58 @@
+"""How a host program describes its launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+B = TypeVar("B")
+C = TypeVar("C")
+
+
+class Argument(NamedTuple):
+    """The tensor at `position` among those that a run is given."""
+
+    position: int
+    dtype: torch.dtype
+
+
+class Temporary(NamedTuple):
+    """`count` elements at `offset` bytes into the arena."""
+
+    offset: int
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.count * self.dtype.itemsize
+
+
+Buffer = Argument | Temporary
+
+
+class TensorMap(NamedTuple, Generic[B]):
+    """A view for the copy engine, in elements, with the contiguous dimension first."""
+
+    buffer: B
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+class Launch(NamedTuple, Generic[B]):
+    kernel: str
+    blocks: int
+    inputs: Sequence[B]
+    outputs: Sequence[B]
+    extras: Sequence[TensorMap[B] | int] = ()
+
+    def with_buffers(self, find: Callable[[B], C]) -> "Launch[C]":
+        extras = [x if isinstance(x, int) else TensorMap(find(x.buffer), *x[1:]) for x in self.extras]
+        return Launch(self.kernel, self.blocks, [*map(find, self.inputs)], [*map(find, self.outputs)], extras)
+
+
+def arena_bytes(launches: Sequence[Launch[Buffer]]) -> int:
+    buffers = (buffer for launch in launches for buffer in (*launch.inputs, *launch.outputs))
+    return max((buffer.end for buffer in buffers if isinstance(buffer, Temporary)), default=0)

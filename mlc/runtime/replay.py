@@ -1,0 +1,98 @@
+"""Runs a list of launches on a GPU: plainly the first time, and from then on as a CUDA graph."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mlc.runtime import driver
+from mlc.runtime.launches import Buffer, Launch, arena_bytes
+from mlc.runtime.toolchain import Binary
+
+
+class Arena:
+    """The temporaries of all programs on one stream. The stream orders their uses."""
+
+    _all: weakref.WeakValueDictionary[tuple[int, int], "Arena"] = weakref.WeakValueDictionary()
+    _creating = threading.Lock()
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        """Held from the patching of addresses to the last launch."""
+        self.size = self.address = 0
+        self._memory: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, device: int, stream: int) -> "Arena":
+        with cls._creating:
+            return cls._all.setdefault((device, stream), Arena(device))
+
+    def grow(self, size: int) -> None:
+        self._memory, self.size = None, 0
+        self._memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.device))
+        self.size, self.address = size, self._memory.data_ptr()
+
+
+class Replay:
+    """The launches of one run, for one tuple of sizes, on one stream."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch[Buffer]],
+        kernels: Mapping[str, tuple[Binary, Any]],
+        arena: Arena,
+        stream: int,
+    ) -> None:
+        self.arena, self.stream = arena, stream
+        self._arena_bytes = arena_bytes(launches)
+        self._on_device = driver.OnDevice(arena.device)
+        self._launches = [
+            driver.BoundLaunch(launch, *kernels[launch.kernel], follows=number > 0)
+            for number, launch in enumerate(launches)
+        ]
+        self._users: dict[int, list[driver.BoundLaunch]] = {}
+        for launch in self._launches:
+            for position in launch.uses:
+                self._users.setdefault(position, []).append(launch)
+        self._graph: driver.Graph | None = None
+        self._has_run = False
+        self._addresses: list[int] = []
+        self._arena_address = -1
+
+    def run(self, addresses: list[int]) -> bool:
+        """Launches nothing, and returns false, if an address is not a multiple of 16."""
+        arena = self.arena
+        with arena.lock, self._on_device:
+            if arena.size < self._arena_bytes:
+                arena.grow(self._arena_bytes)
+            is_current = addresses == self._addresses and arena.address == self._arena_address
+            if not is_current and not self._patch(addresses):
+                return False
+            if self._graph is None and self._has_run and len(self._launches) > 1:
+                self._graph = driver.Graph(self._launches)
+            for step in self._launches if self._graph is None else (self._graph,):
+                step.launch(self.stream)
+            self._has_run = True
+        return True
+
+    def _patch(self, addresses: list[int]) -> bool:
+        before = self._addresses or [-1] * len(addresses)
+        changes = [(i, new) for i, (old, new) in enumerate(zip(before, addresses)) if old != new]
+        if any(address % 16 for _, address in changes):
+            return False
+        if self.arena.address != self._arena_address:
+            changes.append((-1, self.arena.address))
+        # If this is interrupted, the next call patches everything.
+        self._addresses, self._arena_address = [], -1
+        changed: dict[driver.BoundLaunch, None] = {}
+        for position, address in changes:
+            for launch in self._users.get(position, ()):
+                launch.point(position, address)
+                changed[launch] = None
+        for launch in changed if self._graph else ():
+            self._graph.update(launch)  # pyright: ignore[reportOptionalMemberAccess]
+        self._addresses, self._arena_address = addresses, self.arena.address
+        return True

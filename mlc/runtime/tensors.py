@@ -1,0 +1,45 @@
+"""Small operations on strided tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """All the memory from the tensor's first element to its last."""
+    return tensor.detach().as_strided((_span(tensor.shape, tensor.stride()),), (1,))
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether the strides agree wherever they matter."""
+    pairs = zip(tensor.shape, strides, tensor.stride())
+    return tensor.numel() == 0 or all(size == 1 or a == b for size, a, b in pairs)
+
+
+def restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """A copy with other strides. Along a stride of 0, it keeps the first element."""
+    first = tuple(slice(None if stride else 1) for stride in strides)
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    copy[first] = tensor[first]
+    return copy
+
+
+def random_tensor(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    generator: torch.Generator,
+    device: torch.device,
+) -> Tensor:
+    """Normal values, or zeros and ones for a type that may be an index or a mask."""
+    count = (_span(shape, strides),)
+    if dtype.is_floating_point:
+        values = torch.randn(count, generator=generator)
+    else:
+        values = torch.randint(2, count, generator=generator)
+    return values.to(device, dtype).as_strided(shape, strides)

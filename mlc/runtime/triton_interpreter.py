@@ -1,0 +1,124 @@
+"""Runs emitted Triton on CPU tensors, in Triton's interpreter.
+
+The interpreter lacks libdevice, rounds bf16 wrongly and reduces one element at a time, so those
+parts are replaced while a kernel runs.
+"""
+
+import dataclasses
+import json
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlc.dialects.scalar import FUNCTIONS
+from mlc.errors import KernelError, MissingDependencyError
+from mlc.runtime.launches import Launch, TensorMap
+from mlc.runtime.toolchain import CpuKernel
+
+triton: Any = import_module("triton")
+tl: Any = import_module("triton.language")
+interpreter: Any = import_module("triton.runtime.interpreter")
+_libdevice = import_module("triton.language.extra.libdevice")
+_gdc = import_module("triton.language.extra.cuda.gdc")
+_Descriptor: Any = import_module("triton.tools.tensor_descriptor").TensorDescriptor
+
+_running = threading.Lock()
+"""The interpreter patches Triton's modules."""
+
+
+def load(name: str, function: Any, settings: dict[str, Any]) -> CpuKernel:
+    kinds = list(settings["signature"].values())
+
+    def run(launch: Launch[Tensor]) -> None:
+        arguments = map(_argument, (*launch.inputs, *launch.outputs, *launch.extras), kinds)
+        with _running, _repaired(), np.errstate(all="ignore"):
+            try:
+                interpreter.InterpretedFunction(function.fn)[(launch.blocks,)](*arguments)
+            except interpreter.InterpreterError as error:
+                if "0-dimensional arrays" in str(error):
+                    what = "A NumPy that Triton's interpreter can use"
+                    raise MissingDependencyError(what, "pip install 'numpy<2.4'") from error
+                raise KernelError(f"{name}: {error}") from error
+
+    return run
+
+
+def _argument(value: Tensor | TensorMap[Tensor] | int, kind: str) -> Any:
+    if isinstance(value, TensorMap):
+        block = json.loads(re.findall(r"\[.*\]", kind)[0])
+        return _Descriptor(value.buffer[value.offset :], value.shape[::-1], value.strides[::-1], block)
+    return value.view(torch.int8) if isinstance(value, Tensor) and value.dtype is torch.bool else value
+
+
+def _widened(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _tensor(data: np.ndarray, dtype: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _through_torch(name: str) -> Callable[..., Any]:
+    def function(*operands: Any) -> Any:
+        values = (torch.tensor(operand.handle.data, device="cpu") for operand in operands)
+        return _tensor(getattr(torch, name)(*values).numpy(), operands[0].dtype)
+
+    return function
+
+
+def _reduce_by_halves(reduction: Any, operands: tuple[Any]) -> list[Any]:
+    (value,) = operands
+    while value.handle.data.shape[reduction.axis] > 1:
+        halves = np.split(value.handle.data, 2, reduction.axis)
+        value = reduction.combine_fn(*(_tensor(half, value.dtype) for half in halves))
+    return [value]
+
+
+@contextmanager
+def _repaired() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def exact_cast(source: Any, kind: Any) -> Any:
+        if kind.scalar != tl.bfloat16:
+            return cast(_widened(source), kind)
+        values = torch.tensor(cast(source, tl.float32).data, device="cpu").bfloat16()
+        return interpreter.TensorHandle(values.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
+        known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
+        return (known or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
+
+    replacements = [
+        (builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)),
+        (builder, "cast_impl", exact_cast),
+        (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
+        (builder, "create_assert", _assert),
+        (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
+        (triton.JITFunction, "__call__", call_interpreted),
+        (_gdc, "gdc_wait", lambda: None),
+        (_gdc, "gdc_launch_dependents", lambda: None),
+        (_libdevice, "rint", _through_torch("round")),
+        *((_libdevice, name, _through_torch(name)) for name in FUNCTIONS if hasattr(_libdevice, name)),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(patch.object(owner, name, replacement))
+        # Triton's own library functions, such as `tl.sum`, see the language through another module.
+        stack.callback(interpreter._patch_lang(tl.standard.zeros.fn).restore)
+        yield
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise IndexError(message)

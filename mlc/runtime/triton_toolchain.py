@@ -1,0 +1,73 @@
+"""Triton source to cubins, which go through the same launcher as CUDA's."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mlc.errors import KernelError, MissingDependencyError
+from mlc.runtime import caching
+from mlc.runtime.launches import TensorMap
+from mlc.runtime.toolchain import Binary, CpuKernel, LaunchShape, Toolchain
+
+try:
+    import triton
+except ImportError as error:
+    raise MissingDependencyError("Triton", "pip install 'triton>=3.6' 'numpy<2.4'") from error
+
+_PRELUDE = Path(__file__).with_name("triton_prelude.py")
+# Without contraction, a product has the same value for each of its users. `debug` keeps asserts.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
+
+
+class TritonToolchain(Toolchain):
+    def compile(self, source: Path, arch: int) -> Binary:
+        key = caching.digest(source.read_text(), _PRELUDE.read_text(), str((_OPTIONS, arch, triton.__version__)))
+        folder = caching.entry("cubins", key, lambda path: _compile(source, arch, path))
+        facts = json.loads((folder / "launch.json").read_text())
+        shape = LaunchShape(facts["threads"], facts["shared_bytes"])
+        cubin = (folder / "kernel.cubin").read_bytes()
+        return Binary(cubin, facts["symbol"], shape, facts["starts_early"], _machine_parameters)
+
+    def load_for_cpu(self, source: Path) -> CpuKernel:
+        from mlc.runtime import triton_interpreter
+
+        return triton_interpreter.load(source.name, *_read(source))
+
+
+def _read(source: Path) -> tuple[Any, dict[str, Any]]:
+    names: dict[str, Any] = {"__name__": f"mlc_{source.stem}"}
+    exec(compile(source.read_text(), source, "exec"), names)
+    return names[f"mlc_{source.stem}"], names["LAUNCH"]
+
+
+def _compile(source: Path, arch: int, folder: Path) -> None:
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    function, launch = _read(source)
+    kinds = list(launch["signature"].values())
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")}
+    options = {**_OPTIONS, "num_warps": launch["warps"], "num_stages": launch["stages"]}
+    try:
+        described = ASTSource(function, launch["signature"], attrs=aligned)
+        compiled = triton.compile(described, target=GPUTarget("cuda", arch, 32), options=options)
+    except triton.TritonError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise KernelError(f"{source} does not compile:\n{error}\n{cause}") from error
+    facts: Any = compiled.metadata
+    boxes = [(m["swizzle"], m["block_size"][-1] * m["elem_size"]) for m in facts.tensordesc_meta or ()]
+    if facts.global_scratch_size or boxes != [(3, 128)] * sum("tensordesc" in kind for kind in kinds):
+        raise KernelError(f"{source}: this version of Triton lays out descriptors in an unknown way")
+    summary = {"symbol": facts.name, "threads": 32 * facts.num_warps, "shared_bytes": facts.shared}
+    caching.write_files(folder, {"launch.json": json.dumps(summary | {"starts_early": launch["starts_early"]})})
+    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+
+
+def _machine_parameters(parameters: list[Any]) -> list[Any]:
+    """Triton follows a descriptor with its shape and strides, and ends with two scratch pointers."""
+    expanded = [
+        [x, *reversed(x.shape), *reversed(x.strides)] if isinstance(x, TensorMap) else [x] for x in parameters
+    ]
+    return [*(x for group in expanded for x in group), 0, 0]

@@ -1,0 +1,133 @@
+"""Facts about a kernel that every target needs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+from mlc.dialects import core, expr, kernel
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.literals import expressions
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, type_of
+
+LARGE_BODY = 100
+"""With more ops than this, one vector for each thread already fills the registers."""
+_MARGIN = 1 << 20
+"""More than a tile can reach past the end of its domain."""
+
+
+class Pattern(Enum):
+    """How an address moves across an aligned run of consecutive indices."""
+
+    UNIFORM = 0
+    CONTIGUOUS = 1
+    SCATTERED = 2
+
+
+def _across_run(value: Size, axis: str, width: int) -> Size:
+    return expr.substitute(value, {axis: width * expr.symbol("run") + expr.index("lane", width)})
+
+
+def pattern(address: Size, axis: str, width: int) -> Pattern:
+    """A contiguous run also starts at a multiple of `width`."""
+    address = _across_run(address, axis, width)
+    if "lane" not in expr.symbols(address):
+        return Pattern.UNIFORM
+    start = address - expr.index("lane", width)
+    is_run = "lane" not in expr.symbols(start) and start % width == 0
+    return Pattern.CONTIGUOUS if is_run else Pattern.SCATTERED
+
+
+def is_uniform(bound: Bound, axis: str, width: int) -> bool:
+    """Whether the bound holds for all of an aligned run or for none of it."""
+    value = _across_run(bound.value, axis, width)
+    if "lane" not in expr.symbols(value):
+        return True
+    return bound.extent % width == 0 and "lane" not in expr.symbols(value // width)
+
+
+def fits_32_bits(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
+    """Whether every index, address and step towards one provably stays below 2**31."""
+    extents = definition.extents
+    if isinstance(anchor := definition.anchor, kernel.Attention):
+        extents["k"] = type_of(anchor.operands[1]).shape[-2]
+    values = [expr.product(definition.extents.values()), *extents.values()]
+    values += [type_of(buffer).shape[0] for buffer in definition.body.args]
+    for op in definition.body.walk():
+        assert isinstance(op, Op)
+        checks = op.checks if isinstance(op, kernel.Access) else ()
+        ranges = extents | {f"i{number}": size for number, size in enumerate(checks)}
+        indices = {name: expr.index(name, extent) for name, extent in ranges.items()}
+        values += [op.value] if isinstance(op, core.IndexOp) and isinstance(op.value, int) else []
+        for found in expressions(tuple(op.literals.values())):
+            for part in _parts(found):
+                low, high = expr.limits(expr.substitute(part, indices))
+                values += [-low, high]
+    return all(sizes.at_most(v, 2**31 - _MARGIN) and sizes.at_most(-v, 2**31) for v in values)
+
+
+def _parts(value: Size) -> Iterator[Size]:
+    if isinstance(value, expr.Expr):
+        yield value
+        for atom in {a for factors, _ in value.terms for a in factors if a.kind != "symbol"}:
+            yield from (*_parts(atom.left), *_parts(atom.right))
+
+
+def traffic(definition: kernel.Kernel, sizes: core.Sizes) -> list[tuple[kernel.Access, int]]:
+    """Each access, and roughly how many bytes it moves to or from memory."""
+    points = sizes.hint(expr.product(definition.extents.values()))
+    buffers = ((op, type_of(op.buffer)) for op in definition.body.ops if isinstance(op, kernel.Access))
+    return [(op, min(points, sizes.hint(t.shape[0])) * t.dtype.size) for op, t in buffers]
+
+
+def busiest_dtype(definition: kernel.Kernel, sizes: core.Sizes) -> DType:
+    moved: Counter[DType] = Counter()
+    for op, count in traffic(definition, sizes):
+        moved[type_of(op.buffer).dtype] += count
+    return max(moved, key=moved.__getitem__)
+
+
+def contiguous_share(definition: kernel.Kernel, sizes: core.Sizes, axis: str, width: int) -> float:
+    """The share of the traffic that runs of `width` along `axis` can move in one piece."""
+    moved = traffic(definition, sizes)
+    runs = (n for op, n in moved if pattern(op.offset, axis, width) is Pattern.CONTIGUOUS)
+    return sum(runs) / max(sum(n for _, n in moved), 1)
+
+
+def streams_along_rows(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
+    """Whether memory is contiguous along `m` rather than `n`, as in a sum over a batch."""
+    steps: Counter[str] = Counter()
+    for op, count in traffic(definition, sizes):
+        origin = dict.fromkeys(expr.symbols(op.offset), 0) | sizes.hints
+        for axis in ("m", "n"):
+            step = expr.evaluate(op.offset, origin | {axis: 1}) - expr.evaluate(op.offset, origin)
+            steps[axis] += count * (abs(step) == 1)
+    return steps["m"] > steps["n"]
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def needs_rounding(op: Op) -> bool:
+    """Whether a result that is computed in fp32 must be rounded to its half type in registers."""
+    dtype = op.type.dtype
+    if not dtype.is_half or all(isinstance(use.operation, kernel.Store) for use in op.result.uses):
+        return False  # A store rounds by itself.
+    if isinstance(op, core.MapOp) and op.function in ("cast", "where", "neg", "abs", "maximum", "minimum"):
+        return any(type_of(x).dtype is not dtype for x in op.operands[op.function == "where" :])
+    return True
+
+
+def spelled(op: core.MapOp, operands: list[str], language: Any) -> str:
+    """The op on operands in registers, before rounding, by a target's `cast` and `call`."""
+    dtypes, result = [type_of(operand).dtype for operand in op.operands], op.type.dtype
+    if op.function == "cast":
+        return language.cast(operands[0], dtypes[0], result)
+    compute, first = op.compute_type, op.function == "where"
+    converted = [*operands[:first], *map(language.cast, operands[first:], dtypes[first:], [compute] * 3)]
+    value = language.call(op.function, converted, compute, result)
+    is_narrowed = result.is_float and compute is not result.widened
+    return language.cast(f"({value})", compute, result) if is_narrowed else value

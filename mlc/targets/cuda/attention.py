@@ -1,0 +1,152 @@
+"""Attention kernels: their schedules and their source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from mlc.dialects import core, expr, fused, kernel
+from mlc.dialects.kernel import Kernel
+from mlc.dialects.types import DType, type_of
+from mlc.targets import KernelSource
+from mlc.targets.cuda import spelling, tensor_cores
+from mlc.targets.cuda.source import SHARED_BYTES, KernelFile
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
+from mlc.targets.cuda.tile_code import WHOLE, Axis, Held
+from mlc.targets.schedules import TileSchedule
+from mlc.targets.tensor_maps import is_column_major
+
+
+@dataclass(frozen=True)
+class AttentionSchedule(TileSchedule):
+    stages: int
+    """Slots for blocks of keys and of values, which share one ring."""
+    blocks: int
+    query_stages: int = 1
+    turns: bool = False
+
+    @property
+    def consumers(self) -> int:
+        return self.tile["m"] // 64
+
+    def live_values(self, kernel: Kernel) -> int:
+        """Registers for scores, weights and the result."""
+        return self.tile["k"] * 3 // 4 + _widths(kernel)[1] // 2
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        q_blocks, v_blocks = (-(-width // 64) for width in _widths(kernel))
+        queries = self.query_stages * (q_blocks * self.tile["m"] * 128 + BARRIER_BYTES)
+        keys = self.stages * (max(q_blocks, v_blocks) * self.tile["k"] * 128 + BARRIER_BYTES)
+        return queries + keys + self.consumers * STAGING_BYTES
+
+    def faults(self, kernel: Kernel) -> dict[str, bool]:
+        columns = expr.round_up(_widths(kernel)[1], 32)
+        return {
+            "q, k and v must be contiguous along the head": any(map(is_column_major, _attention_of(kernel).operands)),
+            "tile.m must be 64, 128 or 192": self.tile["m"] not in (64, 128, 192),
+            f"tile.n must be {columns}": self.tile["n"] != columns,
+            "tile.k must be a multiple of 16, up to 256": self.tile["k"] % 16 != 0 or self.tile["k"] > 256,
+            "the tile does not fit in registers": self.live_values(kernel) > (136 if self.consumers == 3 else 200),
+            "stages must be at least 2, and query_stages at least 1": self.stages < 2 or self.query_stages < 1,
+            "the stages do not fit in shared memory": self.shared_bytes(kernel) > SHARED_BYTES,
+            "turns need more than one consumer": self.turns and self.consumers == 1,
+        }
+
+
+def _attention_of(definition: Kernel) -> kernel.Attention:
+    assert isinstance(definition.anchor, kernel.Attention)
+    return definition.anchor
+
+
+def _widths(definition: Kernel) -> tuple[int, int]:
+    """The head sizes of the keys and of the values, as the tensor cores see them."""
+    _, k, v = (type_of(x).shape[-1] for x in _attention_of(definition).operands)
+    assert isinstance(k, int) and isinstance(v, int)
+    return -(-k // 16) * 16, -(-v // 8) * 8
+
+
+class AttentionModel:
+    """Estimates a schedule's time, in cycles, from the sizes alone."""
+
+    def __init__(self, definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> None:
+        self.kernel, self.multiprocessors = definition, multiprocessors
+        self.attention = _attention_of(definition)
+        *batch, self.queries, _ = (max(sizes.hint(n), 1) for n in definition.extents.values())
+        self.batches = sizes.hint(expr.product(batch))
+        self.keys = sizes.hint(type_of(self.attention.operands[1]).shape[-2])
+
+    def candidates(self) -> Iterator[AttentionSchedule]:
+        columns = expr.round_up(_widths(self.kernel)[1], 32)
+        # A modifier needs registers of its own.
+        most = 200 - 40 * self.attention.has_modifier
+        for rows, keys in product((64, 128, 192), (128, 96, 64, 32)):
+            is_one_wave = self.batches * -(-self.queries // rows) <= self.multiprocessors
+            needed = max(2 * -(-self.keys // keys), 2) if is_one_wave else 6
+            for stages, query_stages in ((6, 2), (4, 2), (4, 1), (3, 1), (2, 1)):
+                schedule = AttentionSchedule(
+                    {"m": rows, "n": columns, "k": keys},
+                    min(stages, needed),
+                    self.multiprocessors,
+                    1 if is_one_wave else query_stages,
+                    turns=rows > 64 and self.keys > 2 * keys,
+                )
+                fits = schedule.live_values(self.kernel) <= most - 64 * (rows == 192)
+                if fits and not any(schedule.faults(self.kernel).values()):
+                    yield schedule
+                    break
+
+    def cycles(self, schedule: AttentionSchedule) -> float:
+        rows, keys = schedule.tile["m"], schedule.tile["k"]
+        waves = -(-self.batches * -(-self.queries // rows) // self.multiprocessors)
+        multiply = keys * sum(_widths(self.kernel)) / 32
+        softmax = keys * (5 + len(self.attention.body.ops) / 2) + 150
+        step = max(schedule.consumers * max(multiply, softmax * 0.8), multiply * 0.6 + softmax)
+        return waves * (-(-self.keys // keys) * step * (1 + 0.2 * (schedule.stages < 4 and self.keys > keys)) + 1200)
+
+
+def schedules(definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[AttentionSchedule]:
+    model = AttentionModel(definition, sizes, multiprocessors)
+    return sorted(model.candidates(), key=model.cycles)
+
+
+def emit(file: KernelFile) -> KernelSource:
+    schedule, attention = AttentionSchedule.of(file.kernel), _attention_of(file.kernel)
+    q, k, _ = attention.operands
+    keys, (width, value_width) = schedule.tile["k"], _widths(file.kernel)
+    code = TensorCoreCode(file)
+    maps = code.operands(attention.operands, [schedule.tile["m"], keys, keys])
+
+    scores = file.code(Axis("m", 2, 1, 8), Axis("k", keys // 8, 2, 8))
+    scores.values[attention.body.args[0]] = Held("values", WHOLE)
+    modifier = list(core.ops_of(attention.body))[:-1]
+    result = attention.modified_score if attention.has_modifier else None
+    code.hooks(scores, modifier, "fetch_scores", "modify", result)
+    code.epilogue(attention)
+    lengths = ", ".join(file.index(type_of(x).shape[-2]) for x in (q, k))
+    scale = spelling.constant(attention.scale, DType.f32)
+    code.lines.append(
+        f"attention<Schedule>({code.batch_count}, {lengths}, {scale}, "
+        "operand, fetch_scores, modify, fetch, finish);"
+    )
+    launch = tensor_cores.launch_shape(schedule.consumers, 200)
+    dtype = tensor_cores.element_type(q)
+    constants = {
+        "WIDTH": width,
+        "VALUE_WIDTH": value_width,
+        "KEYS": keys,
+        "CAUSAL": attention.causal,
+        "MODIFIED": attention.has_modifier or attention.scale <= 0,
+        "ZERO_MASKED_ROWS": attention.zero_masked_rows,
+        "REGISTERS": launch["registers"],
+    }
+    for name in ("stages", "query_stages", "consumers", "turns"):
+        constants[name.upper()] = getattr(schedule, name)
+    return file.render(
+        code.lines,
+        maps,
+        header="attention.cuh",
+        dtype=dtype,
+        schedule=constants,
+        products=[Product(dtype, keys), Product(dtype, value_width, False, True, from_registers=True)],
+        threads=launch["threads"],
+        shared_bytes=schedule.shared_bytes(file.kernel),
+    )

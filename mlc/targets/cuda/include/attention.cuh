@@ -1,0 +1,206 @@
+// The main loop of attention, with an online softmax. Blocks are persistent.
+//
+// `S` is the schedule. Each consumer owns 64 queries and meets S::KEYS keys at a time. It works on
+// one block's softmax while the tensor cores multiply the previous block's weights by the values.
+// With S::TURNS, consumers also take turns at the tensor cores.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace mlc {
+
+constexpr float LOG2_E = 1.44269504088896340736f;
+
+// The running maximum and sum of a thread's two rows. A row's scores are spread over four threads.
+template <bool IN_LOG2> struct Softmax {
+  float top[2] = {-infinity(), -infinity()}, sum[2] = {}, shrink[2];
+
+  // Turns scores into weights, and sets `shrink` to the factor that earlier weights now need.
+  // With IN_LOG2 the scores are still to be multiplied by `scale`, which includes log2(e).
+  template <int COUNT> DEVICE void update(float (&scores)[COUNT], float scale) {
+    UNROLL for (int row = 0; row < 2; ++row) {
+      float peak = scores[2 * row];
+      EACH(COUNT / 4, 2) peak = fmax(peak, scores[4 * i + 2 * row + j]);
+      UNROLL for (int mask = 1; mask <= 2; ++mask) peak = fmax(peak, bit_cast<float>(shuffle_xor(bit_cast<u32>(peak), mask)));
+      peak = fmax(top[row], IN_LOG2 ? peak * scale : peak);
+      float shift = peak == -infinity() ? 0 : peak;
+      shrink[row] = approximate_exp2((top[row] - shift) * (IN_LOG2 ? 1 : LOG2_E));
+      top[row] = peak;
+      float partial[2] = {sum[row] * shrink[row], 0};
+      EACH(COUNT / 4, 2) {
+        // A modifier may give scores like -1e9, which must be subtracted before they are scaled.
+        float& score = scores[4 * i + 2 * row + j];
+        score = approximate_exp2(IN_LOG2 ? fma(score, scale, -shift) : (score - shift) * LOG2_E);
+        partial[j] += score;
+      }
+      sum[row] = partial[0] + partial[1];
+    }
+  }
+
+  DEVICE float total(int row) const {
+    float value = sum[row];
+    UNROLL for (int mask = 1; mask <= 2; ++mask) value += bit_cast<float>(shuffle_xor(bit_cast<u32>(value), mask));
+    return value;
+  }
+};
+
+// `operand(which, batch)` gives q (0), k (1) or v (2) as a Matrix. `fetch_scores(batch, m, k)` and
+// `modify(batch, m, k, fetched, scores)` are the score modifier, on rows m and m + 8 and on pairs
+// of keys 8 apart.
+template <class S, class Operand, class FetchScores, class Modify, class Fetch, class Finish>
+DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand operand,
+                      FetchScores fetch_scores, Modify modify, Fetch fetch, Finish finish) {
+  using T = typename S::T;
+  constexpr int ROWS = 64 * S::CONSUMERS, KEYS = S::KEYS;
+  constexpr int Q_BLOCKS = ceil_div(S::WIDTH, 64), V_BLOCKS = ceil_div(S::VALUE_WIDTH, 64);
+  constexpr int Q_BLOCK_BYTES = ROWS * ROW_BYTES, BLOCK_BYTES = KEYS * ROW_BYTES;
+  constexpr int Q_BYTES = Q_BLOCKS * Q_BLOCK_BYTES;
+  constexpr int SLOT_BYTES = (Q_BLOCKS > V_BLOCKS ? Q_BLOCKS : V_BLOCKS) * BLOCK_BYTES;
+
+  u32 slots = shared_base() + S::QUERY_STAGES * Q_BYTES, staging = slots + S::STAGES * SLOT_BYTES;
+  Ring<S::STAGES, SLOT_BYTES> ring{slots, staging + S::CONSUMERS * 8192};
+  Ring<S::QUERY_STAGES, Q_BYTES> query_ring{shared_base(), ring.barriers + ring.BARRIER_BYTES};
+  u32 down = (queries + ROWS - 1) / ROWS, tiles = batches * down;
+
+  struct Corner { u32 batch, m, steps; };
+  auto corner = [&](u32 tile) INLINE {
+    // Causal tiles differ in length, so the longest go first.
+    u32 m = (S::CAUSAL ? down - 1 - tile / batches : tile % down) * ROWS;
+    u32 seen = S::CAUSAL && m + ROWS < keys ? m + ROWS : keys;
+    return Corner{S::CAUSAL ? tile % batches : tile / down, m, (seen + KEYS - 1) / KEYS};
+  };
+
+  auto setup = [&]() INLINE {
+    UNROLL for (int which = 0; which < 3; ++which) prefetch_tensor_map(operand(which, 0).map);
+    ring.initialize(4 * S::CONSUMERS);
+    query_ring.initialize(4 * S::CONSUMERS);
+  };
+
+  auto produce = [&]() INLINE {
+    auto load = [](auto& into, auto matrix, int blocks, int block_bytes, u32 row) INLINE {
+      into.fill(blocks * block_bytes, [&](u32 slot, u32 barrier) INLINE {
+        UNROLL for (int block = 0; block < blocks; ++block)
+          matrix.load(slot + block * block_bytes, barrier, 64 * block, row);
+      });
+    };
+    wait_for_previous_kernel();
+    for (u32 tile = block_index(); tile < tiles; tile += block_count()) {
+      Corner at = corner(tile);
+      auto k = operand(1, at.batch), v = operand(2, at.batch);
+      // The order is the one in which the consumers want them: k0, q, k1, v0, k2, v1, ...
+      load(ring, k, Q_BLOCKS, BLOCK_BYTES, 0);
+      load(query_ring, operand(0, at.batch), Q_BLOCKS, Q_BLOCK_BYTES, at.m);
+      NO_UNROLL for (u32 step = 1; step <= at.steps; ++step) {
+        if (step < at.steps) load(ring, k, Q_BLOCKS, BLOCK_BYTES, step * KEYS);
+        load(ring, v, V_BLOCKS, BLOCK_BYTES, (step - 1) * KEYS);
+      }
+    }
+  };
+
+  auto consume = [&](int consumer) INLINE {
+    auto wait_for_turn = [&]() INLINE { if (S::TURNS) sync_named(1 + consumer, 256); };
+    auto end_turn = [&]() INLINE { if (S::TURNS) arrive_named(1 + (consumer + 1) % S::CONSUMERS, 256); };
+    if (consumer == S::CONSUMERS - 1) end_turn();
+
+    for (u32 tile = block_index(); tile < tiles; tile += block_count()) {
+      Corner at = corner(tile);
+      u32 thread = thread_index() % 128, first_row = at.m + 64 * consumer;
+      u32 row = first_row + thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
+      float scores[KEYS / 2], output[1][S::VALUE_WIDTH / 2] = {};
+      u32 weights[KEYS / 16][4];
+      Softmax<!S::MODIFIED> softmax;
+      auto fetched = fetch_scores(at.batch, row, column);
+      auto q = query_ring.take();
+
+      auto start_scores = [&](u32 k) INLINE {
+        u64 a = descriptor(q.slot() + consumer * 64 * ROW_BYTES), b = descriptor(k);
+        wgmma_fence();
+        UNROLL for (int d = 0; d < S::WIDTH; d += 16)
+          Wgmma<T, KEYS, false, false>::run(scores, a + (d / 64 * Q_BLOCK_BYTES + d % 64 * 2) / 16,
+                                            b + (d / 64 * BLOCK_BYTES + d % 64 * 2) / 16, d);
+        wgmma_commit();
+      };
+
+      auto start_output = [&](u32 v) INLINE {
+        u64 b = descriptor(v, BLOCK_BYTES);
+        pin(output), pin(weights);
+        wgmma_fence();
+        UNROLL for (int k = 0; k < KEYS; k += 16)
+          Wgmma<T, S::VALUE_WIDTH, false, true>::run(output[0], weights[k / 16], b + k * ROW_BYTES / 16, true);
+        wgmma_commit();
+      };
+
+      auto weigh = [&](u32 step) INLINE {
+        u32 first_key = step * KEYS;
+        pin(scores);
+        if constexpr (S::MODIFIED) {
+          float tile[2][KEYS / 4];
+          EACH(2, KEYS / 4) tile[i][j] = scores[j / 2 * 4 + 2 * i + j % 2] * scale;
+          modify(at.batch, row, first_key + column, fetched, tile);
+          EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = tile[i][j];
+          if (step + 1 < at.steps) fetched = fetch_scores(at.batch, row, first_key + KEYS + column);
+        }
+        if (first_key + KEYS > keys || (S::CAUSAL && first_key + KEYS > first_row + 1)) {
+          EACH(2, KEYS / 4) {
+            int visible = (S::CAUSAL && row + 8 * i < keys ? row + 8 * i + 1 : keys) - first_key - column;
+            if (j / 2 * 8 + j % 2 >= visible) scores[j / 2 * 4 + 2 * i + j % 2] = -infinity();
+          }
+        }
+        softmax.update(scores, scale * LOG2_E);
+      };
+
+      auto pack_weights = [&]() INLINE {
+        EACH(KEYS / 16, 4) weights[i][j] = pack_halves<T>(scores[8 * i + 2 * j], scores[8 * i + 2 * j + 1]);
+      };
+
+      auto k = ring.take();
+      wait_for_turn();
+      start_scores(k.slot());
+      end_turn();
+      wgmma_wait<0>();
+      k.release();
+      weigh(0);
+      pack_weights();
+      NO_UNROLL for (u32 step = 1; step < at.steps; ++step) {
+        k = ring.take();
+        wait_for_turn();
+        start_scores(k.slot());
+        auto v = ring.take();
+        start_output(v.slot());
+        end_turn();
+        wgmma_wait<1>();
+        k.release();
+        weigh(step);
+        wgmma_wait<0>();
+        pin(output), pin(weights);
+        v.release();
+        EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= softmax.shrink[j / 2 % 2];
+        pack_weights();
+      }
+      q.release();
+      auto v = ring.take();
+      start_output(v.slot());
+
+      auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH>(
+          [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
+          [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
+          first_row, 0);
+      epilogue.start();
+      float inverse[2];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        float total = softmax.total(i);
+        inverse[i] = S::ZERO_MASKED_ROWS && total == 0 ? 0 : approximate_reciprocal(total);
+      }
+      wgmma_wait<0>();
+      pin(output), pin(weights);
+      v.release();
+      EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= inverse[j / 2 % 2];
+      epilogue.run(output, staging);
+    }
+    if (consumer == 0) wait_for_turn();
+  };
+
+  specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(setup, produce, consume);
+}
+
+}  // namespace mlc

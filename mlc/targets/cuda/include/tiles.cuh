@@ -1,0 +1,112 @@
+// What generated tile code is made of. A thread holds its share of a tile as a small array.
+#pragma once
+
+#include "scalar.cuh"
+
+// Runs the next statement for each element `[i][j]` of such an array.
+#define EACH(ROWS, COLUMNS) UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int j = 0; j < COLUMNS; ++j)
+
+namespace mlc {
+
+// N consecutive elements as memory has them. Converting them only where they are used lets a
+// load stay in flight.
+template <class T, int N> struct Packed {
+  static constexpr int SIZE = sizeof(T), BYTES = N * SIZE, PIECE = BYTES < 16 ? BYTES : 16;
+  u32 words[(BYTES + 3) / 4];
+
+  DEVICE auto operator[](int n) const {
+    u32 word = words[n * SIZE / 4];
+    if constexpr (is_half<T>) return unpack_half<T>(word, n % 2);
+    else if constexpr (SIZE == 8) return bit_cast<T>(word | u64(words[2 * n + 1]) << 32);
+    else if constexpr (SIZE == 4) return bit_cast<T>(word);
+    else return T(word >> n * SIZE % 4 * 8 & (1u << 8 * SIZE) - 1);
+  }
+
+  // Loads the first `count` elements if `wanted`, and makes the others 0.
+  DEVICE void load(const T* from, bool wanted = true, i64 count = N) {
+    UNROLL for (u32& word : words) word = 0;
+    if (wanted && count >= N) {
+      UNROLL for (int at = 0; at < BYTES; at += PIECE) load_global<PIECE>(words + at / 4, from + at / SIZE);
+    } else if (wanted) {
+      UNROLL for (int n = 0; n < N - 1; ++n) {
+        u32 element[2] = {};
+        if (n < count) load_global<SIZE>(element, from + n);
+        words[n * SIZE / 4] |= element[0] << n * SIZE % 4 * 8;
+        if constexpr (SIZE == 8) words[2 * n + 1] = element[1];
+      }
+    }
+  }
+
+  // Stores `value(0)`, `value(1)`, ..., rounding floats to T.
+  template <class Value> static DEVICE void store(T* to, Value value, bool wanted = true, i64 count = N) {
+    u32 words[(BYTES + 3) / 4] = {};
+    UNROLL for (int n = 0; n < N; ++n) {
+      if constexpr (is_half<T>) {
+        if (n % 2 == 0) words[n / 2] = pack_halves<T>(value(n), n + 1 < N ? value(n + 1) : 0);
+      } else if constexpr (SIZE == 8) {
+        u64 bits = bit_cast<u64>(T(value(n)));
+        words[2 * n] = bits, words[2 * n + 1] = bits >> 32;
+      } else if constexpr (SIZE == 4) {
+        words[n] = bit_cast<u32>(T(value(n)));
+      } else {
+        words[n * SIZE / 4] |= (u32(T(value(n))) & (1u << 8 * SIZE) - 1) << n * SIZE % 4 * 8;
+      }
+    }
+    if (wanted && count >= N) {
+      UNROLL for (int at = 0; at < BYTES; at += PIECE) store_global<PIECE>(to + at / SIZE, words + at / 4);
+    } else if (wanted) {
+      UNROLL for (int n = 0; n < N - 1; ++n) {
+        u32 element[2] = {words[n * SIZE / 4] >> n * SIZE % 4 * 8, SIZE == 8 ? words[(n * SIZE + 4) / 4] : 0};
+        if (n < count) store_global<SIZE>(to + n, element);
+      }
+    }
+  }
+};
+
+// Whether an access that is `wanted` may go ahead. An index out of range is an error.
+DEVICE bool checked(bool wanted, i64 index, u64 size) {
+  if (wanted && u64(index) >= size) report_bad_index();
+  return wanted && u64(index) < size;
+}
+
+// Applies `move` to each 32-bit word of a value.
+template <class T, class Move> DEVICE T by_words(T value, Move move) {
+  if constexpr (sizeof(T) == 8) {
+    u64 bits = bit_cast<u64>(value), low = move(u32(bits), 0);
+    return bit_cast<T>(low | u64(move(u32(bits >> 32), 1)) << 32);
+  } else if constexpr (sizeof(T) == 4) {
+    return bit_cast<T>(move(bit_cast<u32>(value), 0));
+  } else {
+    return T(move(u32(value), 0));
+  }
+}
+
+// Combines each of a thread's ROWS values with those of the other threads of its row, and gives
+// all of them the result. The COUNT threads of a row lie STRIDE apart. If they span several warps,
+// they meet in 8 bytes of `scratch` for each row and warp.
+template <int STRIDE, int COUNT, class T, int ROWS, class Combine>
+DEVICE void reduce_rows(T (&values)[ROWS][1], u32 scratch, Combine combine) {
+  constexpr int IN_WARP = STRIDE >= 32 ? 1 : COUNT < 32 / STRIDE ? COUNT : 32 / STRIDE;
+  constexpr int WARPS = COUNT / IN_WARP;
+  UNROLL for (int distance = STRIDE; distance < STRIDE * IN_WARP; distance *= 2) {
+    auto exchange = [&](u32 word, int) INLINE { return shuffle_xor(word, distance); };
+    EACH(ROWS, 1) values[i][0] = combine(values[i][0], by_words(values[i][0], exchange));
+  }
+  if constexpr (WARPS > 1) {
+    u32 thread = thread_index(), column = thread / STRIDE % COUNT;
+    u32 row = thread / (STRIDE * COUNT) * STRIDE + thread % STRIDE;
+    auto slot = [&](int i, int warp) INLINE { return scratch + ((row * ROWS + i) * WARPS + warp) * 8; };
+    if (column % IN_WARP == 0) {
+      EACH(ROWS, 1) by_words(values[i][0], [&](u32 word, int half) INLINE {
+        return store_shared(slot(i, column / IN_WARP) + 4 * half, word), word;
+      });
+    }
+    sync_block();
+    EACH(ROWS, WARPS) {
+      T part = by_words(T(), [&](u32, int half) INLINE { return load_shared(slot(i, j) + 4 * half); });
+      values[i][0] = j ? combine(values[i][0], part) : part;
+    }
+  }
+}
+
+}  // namespace mlc

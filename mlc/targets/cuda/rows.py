@@ -1,0 +1,178 @@
+"""Pointwise and reduction kernels, whose threads hold vectors of a tile's rows or columns."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+from itertools import product
+from operator import floordiv
+
+from mlc.dialects import core, expr, fused, tiled
+from mlc.dialects.kernel import Kernel
+from mlc.dialects.op import Op
+from mlc.targets import KernelSource, analysis
+from mlc.targets.analysis import next_power_of_two
+from mlc.targets.cuda.source import KernelFile
+from mlc.targets.cuda.tile_code import WHOLE, Axis, Held, TileCode
+from mlc.targets.schedules import TileSchedule
+
+_LOAD_REGISTERS = 32
+
+
+@dataclass(frozen=True)
+class RowSchedule(TileSchedule):
+    threads_m: int
+    threads_n: int
+    vector: int
+    """Elements in one access."""
+    along: str = "n"
+    """The index along which vectors, and the threads of a warp, run."""
+
+    def axis(self, name: str) -> Axis:
+        width = self.vector if name == self.along else 1
+        stride = width * (self.threads_m if name == "m" else self.threads_n)
+        return Axis(name, self.tile[name] // stride, width, stride)
+
+    def faults(self, kernel: Kernel) -> dict[str, bool]:
+        threads = self.threads_m * self.threads_n
+        fast = self.threads_m if self.along == "m" else self.threads_n
+        elements = self.tile["m"] * self.tile["n"]
+        return {
+            'along must be "m" or "n"': self.along not in ("m", "n"),
+            "vector must be 1, 2, 4, 8 or 16": self.vector not in (1, 2, 4, 8, 16),
+            "a block needs whole warps, and at most 1024 threads": threads % 32 != 0 or threads > 1024,
+            "the threads along a vector must divide 32 or be a multiple of it": 32 % fast != 0 != fast % 32,
+            "threads times vector must divide the tile": any(self.tile[n] % self.axis(n).stride for n in "mn"),
+            "a thread can hold at most 256 elements of a tile": elements > 256 * threads,
+        }
+
+
+def schedules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[RowSchedule]:
+    """The rules' choice, then the same with more or fewer threads for each row."""
+    first = _by_rules(kernel, sizes, multiprocessors)
+    found = [first]
+    for threads_m, threads_n in product({1, 2, 4, 8, first.threads_m}, (8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 640)):
+        other = replace(first, threads_m=threads_m, threads_n=threads_n)
+        step, columns = other.axis("n").stride, sizes.hint(kernel.extents["n"])
+        repeats = -(-min(first.tile["n"], columns) // step)
+        other = replace(other, tile={"m": other.axis("m").stride, "n": repeats * step})
+        is_tight = other.tile["n"] <= 1.2 * first.tile["n"] and 1 <= repeats <= 9
+        is_shaped = 64 <= threads_m * threads_n <= max(256, threads_n) and (kernel.anchor or threads_m == 1)
+        if is_tight and is_shaped and other not in found and not any(other.faults(kernel).values()):
+            found.append(other)
+    return found
+
+
+def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> RowSchedule:
+    rows, columns = (max(sizes.hint(extent), 1) for extent in kernel.extents.values())
+    is_reduction = kernel.anchor is not None
+    along = "m" if is_reduction and analysis.streams_along_rows(kernel, sizes) else "n"
+    vector = min(16 // analysis.busiest_dtype(kernel, sizes).size, 8)
+    while vector > 1 and analysis.contiguous_share(kernel, sizes, along, vector) < 0.3:
+        vector //= 2
+    is_large = len(kernel.body.ops) > analysis.LARGE_BODY
+    if not is_reduction:
+        repeats = 2 if columns >= 4096 * vector * multiprocessors and not is_large else 1
+        repeats *= 4 if vector == 1 and columns >= 1024 * multiprocessors and not is_large else 1
+        return RowSchedule({"m": 1, "n": 128 * vector * repeats}, 1, 128, vector)
+    if along == "m":
+        return _column_schedule(rows, columns, vector, multiprocessors)
+    vectors = -(-columns // vector)
+    most_repeats = 1 if is_large else 5 if rows >= 16 * multiprocessors else 2
+    if vectors <= 32 * most_repeats:
+        threads = min(next_power_of_two(vectors), 32)
+    else:
+        limit = 1024 if is_large else 512
+        fitting = (min(-(-vectors // (32 * r)) * 32, limit) for r in range(min(most_repeats, 4), 0, -1))
+        threads = min(fitting, key=lambda count: -vectors % count * 8 // vectors)
+    repeats = -(-vectors // threads)
+    if repeats > (most_repeats if is_large else 8) or expr.symbols(kernel.extents["n"]):
+        repeats = min(repeats, most_repeats, 4)  # The row is walked in a loop.
+    stacked = max(128 // threads, 1) if rows >= 4 * multiprocessors else max(32 // threads, 1)
+    return RowSchedule({"m": stacked, "n": threads * repeats * vector}, stacked, threads, vector)
+
+
+def _column_schedule(rows: int, columns: int, vector: int, multiprocessors: int) -> RowSchedule:
+    """Neighbouring threads take neighbouring rows, and share a row only to fill the GPU."""
+    vectors = -(-rows // vector)
+    if columns <= 16 or (vectors >= 512 * multiprocessors and columns <= 64):
+        threads_m, threads_n = 128, 1
+    else:
+        threads_m = min(next_power_of_two(vectors), 32 if vectors >= 32 * multiprocessors else 8)
+        threads_n = max(min(256 // threads_m, next_power_of_two(columns)), 32 // threads_m)
+    repeats = -(-columns // threads_n)
+    tile = {"m": threads_m * vector, "n": threads_n * (repeats if repeats <= 9 else 4)}
+    return RowSchedule(tile, threads_m, threads_n, vector, "m")
+
+
+def emit(file: KernelFile) -> KernelSource:
+    kernel, schedule = file.kernel, RowSchedule.of(file.kernel)
+    code = file.code(schedule.axis("m"), schedule.axis("n"))
+    threads = {"m": schedule.threads_m, "n": schedule.threads_n}
+    slow = "n" if schedule.along == "m" else "m"
+    lanes = file.split("thread", {name: threads[name] for name in (slow, schedule.along)}, "mn")
+    corners = file.split("block", kernel.tile_counts, "mn")
+    starts = {
+        axis.name: " + ".join(
+            f"{part} * {step}" if step != 1 else part
+            for part, step in ((corners[axis.name], kernel.tile[axis.name]), (lanes[axis.name], axis.width))
+            if part != "0"
+        )
+        or "0"
+        for axis in code.axes
+    }
+    code.lines += [
+        "const Index block = block_index(), thread = thread_index();",
+        f"const Index m0 = {starts['m']}, {'first_' * kernel.has_loops}n0 = {starts['n']};",
+        "allow_next_kernel();",
+        "wait_for_previous_kernel();",
+    ]
+    if schedule.threads_n > 1 and kernel.tile_counts["n"] == 1 and kernel.anchor:
+        code.row_owner = f"{lanes['n']} == 0"
+    stride = schedule.threads_m if schedule.along == "m" else 1
+    warps = schedule.threads_n // min(schedule.threads_n, max(32 // stride, 1))
+    scratch = 0
+    for op in _loads_first(list(core.ops_of(kernel.body)), schedule):
+        if isinstance(op, tiled.ReduceOp):
+            code.reduce(op, stride, schedule.threads_n, scratch)
+            scratch += 8 * kernel.tile["m"] * warps * (warps > 1)
+        elif isinstance(op, tiled.LoopOp):
+            _loop(op, code, file, schedule)
+        else:
+            code.add([op])
+    count = schedule.threads_m * schedule.threads_n
+    return file.render(code.lines, header="tiles.cuh", threads=count, shared_bytes=scratch)
+
+
+def _loads_first(ops: list[Op], schedule: RowSchedule) -> list[Op]:
+    """Starts loads as early as the registers allow, so that their latencies overlap."""
+
+    def registers(load: tiled.LoadOp) -> int:
+        counts = map(max, (1, 1), map(floordiv, load.type.shape, (schedule.threads_m, schedule.threads_n)))
+        return -(-math.prod(counts) * load.type.dtype.size // 4)
+
+    waiting = deque(op for op in ops if isinstance(op, tiled.LoadOp) and not op.checks)
+    started: dict[Op, int] = {}
+    ordered: list[Op] = []
+    for op in ops:
+        while waiting and (
+            waiting[0] is op or sum(started.values()) + registers(waiting[0]) <= _LOAD_REGISTERS
+        ):
+            started[waiting[0]] = registers(waiting[0])
+            ordered.append(waiting.popleft())
+        if started.pop(op, None) is None:
+            ordered.append(op)
+    return ordered
+
+
+def _loop(op: tiled.LoopOp, code: TileCode, file: KernelFile, schedule: RowSchedule) -> None:
+    for start, carried, result in zip(op.operands, op.body.args, op.results):
+        name = code.define(carried, WHOLE, code.element(start, WHOLE))
+        code.values[result] = Held(name, WHOLE)
+    end, step = file.index(file.kernel.extents["n"]), file.kernel.tile["n"]
+    *body, returned = core.ops_of(op.body)
+    with code.block(f"for (Index start = 0; start < {end}; start += {step}) {{"):
+        code.lines.append("const Index n0 = start + first_n0;")
+        code.add(_loads_first(body, schedule))
+        for carried, value in zip(op.body.args, returned.operands):
+            statement = f"{code.element(carried, WHOLE)} = {code.element(value, WHOLE)};"
+            code.lines.append(code.each(WHOLE, statement))

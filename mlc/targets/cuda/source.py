@@ -1,0 +1,56 @@
+"""What every kind of CUDA kernel shares: its parameters, its indices and its file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlc.dialects import core, expr, indexing, tiled
+from mlc.dialects.kernel import buffer_names
+from mlc.dialects.literals import format_literal
+from mlc.dialects.types import type_of
+from mlc.targets import KernelSource
+from mlc.targets.analysis import fits_32_bits
+from mlc.targets.cuda.spelling import IndexSpeller
+from mlc.targets.cuda.tile_code import Axis, TileCode
+from mlc.targets.templates import render
+from mlc.targets.tensor_maps import TensorMap
+
+SHARED_BYTES = 227 * 1024
+"""The most that one block can have on an H100."""
+
+
+class KernelFile:
+    def __init__(self, kernel: tiled.KernelOp, sizes: core.Sizes) -> None:
+        self.kernel = kernel
+        self.index = IndexSpeller(fits_32_bits(kernel, sizes))
+        self.buffers = buffer_names(kernel)
+
+    def code(self, rows: Axis, columns: Axis) -> TileCode:
+        return TileCode((rows, columns), self.index, self.buffers)
+
+    def split(self, position: str, extents: dict[str, Any], wanted: Sequence[str]) -> dict[str, str]:
+        """The `wanted` indices of the grid point number `position`."""
+        whole = expr.index(position, expr.product(extents.values()))
+        parts = dict(zip(extents, indexing.unflatten(whole, tuple(extents.values()))))
+        return {name: self.index.operand(parts[name]) for name in wanted}
+
+    def render(
+        self, body: list[str], tensor_maps: Sequence[TensorMap] = (), **settings: Any
+    ) -> KernelSource:
+        kernel, symbols = self.kernel, self.kernel.size_symbols()
+        pointers = [
+            f"{'const ' * name.startswith('in')}{type_of(buffer).dtype.name}* {name}"
+            for buffer, name in self.buffers.items()
+        ]
+        maps = [f"const __grid_constant__ TensorMap map{n}" for n in range(len(tensor_maps))]
+        defaults = {"products": [], "schedule": None, "cluster": 1, "resident_blocks": 1}
+        text = render(
+            "mlc.targets.cuda",
+            "kernel.cu.j2",
+            name=kernel.symbol,
+            domain=f"over {format_literal(kernel.domain)}",
+            index_type=self.index.type,
+            parameters=[*pointers, *maps, *(f"i64 size{name[1:]}" for name in symbols)],
+            body=[*(f"const Index {name} = size{name[1:]};" for name in symbols), *body],
+            **(defaults | settings),
+        )
+        return KernelSource(f"{kernel.symbol}.cu", text, tuple(tensor_maps))

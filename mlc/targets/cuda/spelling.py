@@ -1,0 +1,93 @@
+"""How sizes, constants and scalar functions are written in CUDA C++."""
+
+import math
+from collections.abc import Sequence
+
+from mlc.dialects import expr
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.types import DType
+
+_FLOAT_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="} | {
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+}
+_RENAMED = {
+    "abs": "absolute",
+    "fmod": "truncated_remainder",
+    "remainder": "floored_remainder",
+    "pow": "power",
+    "round": "rint",
+}
+
+
+def register_type(dtype: DType) -> str:
+    return dtype.widened.name
+
+
+class IndexSpeller:
+    """Writes expressions in `Index`. It is unsigned, so one comparison tests both ends of a bound."""
+
+    def __init__(self, is_narrow: bool) -> None:
+        self.type = "u32" if is_narrow else "u64"
+        self.signed_type = "i32" if is_narrow else "i64"
+
+    def __call__(self, value: Size) -> str:
+        return expr.render(value, self._spell)
+
+    def operand(self, value: Size) -> str:
+        return expr.render_operand(value, self._spell)
+
+    def signed(self, value: Size) -> str:
+        return f"{self.signed_type}({self(value)})"
+
+    def condition(self, bounds: Sequence[Bound]) -> str:
+        def test(value: Size, extent: Size) -> str:
+            return f"{f'Index({value})' if isinstance(value, int) else self(value)} < {self(extent)}"
+
+        return " && ".join(test(*bound) for bound in bounds) or "true"
+
+    def _spell(self, kind: str, a: Size, b: Size) -> str:
+        if kind != "max" and expr.non_negative(a):
+            return f"{self.operand(a)} {'/' if kind == 'floordiv' else '%'} {self.operand(b)}"
+        name = {"max": "maximum", "floordiv": "floor_divide", "mod": "floored_remainder"}[kind]
+        return f"Index({name}({self.signed(a)}, {self.signed(b)}))"
+
+
+def constant(value: float, dtype: DType) -> str:
+    exact = dtype.convert(value)
+    if dtype is DType.i1:
+        return str(exact).lower()
+    if not dtype.is_float:
+        return f"{dtype.name}({exact if exact > -(2**63) else '1ull << 63'})"
+    if not math.isfinite(exact):
+        text = "not_a_number()" if math.isnan(exact) else "-infinity()" if exact < 0 else "infinity()"
+        return f"f64({text})" if dtype is DType.f64 else text
+    # Nine digits identify any float.
+    text = repr(exact) if dtype is DType.f64 else repr(float(f"{exact:.9g}")) + "f"
+    return f"({text})" if text.startswith("-") else text
+
+
+def call(function: str, operands: Sequence[str], compute: DType, result: DType) -> str:
+    """The function of `operands`, which have the type `compute`, before any rounding."""
+    if function == "where":
+        return "{} ? {} : {}".format(*operands)
+    operators = _OPERATORS | (_FLOAT_OPERATORS if compute.is_float else {})
+    if function in operators:
+        return f" {operators[function]} ".join(operands)
+    if function == "neg" and compute.is_float:
+        return f"-{operands[0]}"
+    if function == "gelu" and result.is_half and compute is DType.f32:
+        function = "gelu_for_halves"
+    return f"{_RENAMED.get(function, function)}({', '.join(operands)})"
+
+
+def cast(value: str, source: DType, result: DType) -> str:
+    """Converts between register types. Rounding to a half is a step of its own."""
+    if source.widened is result.widened:
+        return value
+    if source.is_float and result in (DType.u8, DType.i8, DType.i16):
+        value = f"i64({value})"  # As in PyTorch, a value out of range wraps.
+    return f"{register_type(result)}({value})"

@@ -1,0 +1,260 @@
+"""Writes the ops of a tiled kernel as C++ on each thread's share of the tiles."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import reduce
+from itertools import count
+
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, kernel, scalar, tiled
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.op import Op
+from mlc.dialects.types import type_of
+from mlc.targets.analysis import Pattern, is_uniform, needs_rounding, pattern, spelled
+from mlc.targets.cuda import spelling
+
+
+class Grain(IntEnum):
+    """How many different values a thread holds along an axis."""
+
+    ONE = 0
+    PER_VECTOR = 1
+    PER_ELEMENT = 2
+
+
+Grains = tuple[Grain, Grain]
+WHOLE: Grains = (Grain.PER_ELEMENT, Grain.PER_ELEMENT)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A thread has `vectors` runs of `width` indices, `stride` apart, from `<name>0` on."""
+
+    name: str
+    vectors: int
+    width: int
+    stride: int
+
+    def count(self, grain: Grain) -> int:
+        return (1, self.vectors, self.vectors * self.width)[grain]
+
+    def subscript(self, counter: str, grain: Grain, held: Grain) -> str:
+        """Into an array of the grain `held`, from a loop of the grain `grain`."""
+        if self.count(held) == 1:
+            return "0"
+        return counter if self.count(held) == self.count(grain) else f"{counter} / {self.width}"
+
+    def position(self, counter: str, grain: Grain) -> str:
+        vector = self.subscript(counter, grain, Grain.PER_VECTOR)
+        terms = [f"{self.name}0"]
+        if grain is not Grain.ONE and self.vectors > 1:
+            terms.append(f"{vector} * {self.stride}")
+        if grain is Grain.PER_ELEMENT and self.width > 1:
+            terms.append(f"{counter} % {self.width}" if self.vectors > 1 else counter)
+        return " + ".join(terms)
+
+
+@dataclass(frozen=True)
+class Held:
+    """A value in registers: a literal, an array, or an array of vectors along one axis."""
+
+    name: str
+    grains: Grains = (Grain.ONE, Grain.ONE)
+    is_array: bool = True
+    packed_axis: int | None = None
+    is_packed: bool = False
+
+
+class TileCode:
+    """Collects the lines for ops that share one layout."""
+
+    def __init__(
+        self,
+        axes: tuple[Axis, Axis],
+        index: spelling.IndexSpeller,
+        buffers: dict[SSAValue, str],
+        numbers: Iterator[int] | None = None,
+    ) -> None:
+        self.axes, self.index, self.buffers = axes, index, buffers
+        self.values: dict[SSAValue, Held] = {}
+        self.lines: list[str] = []
+        self.row_owner = "true"
+        """The condition under which a thread stores a value that a whole row shares."""
+        self._numbers = numbers or count()
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        outer, self.lines = self.lines, []
+        yield
+        self.lines = [*outer, opening, *(f"  {line}" for line in self.lines), closing]
+
+    def add(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            match op:
+                case core.ConstantOp():
+                    literal = spelling.constant(op.value, op.type.dtype)
+                    self.values[op.result] = Held(literal, is_array=False)
+                case core.IndexOp():
+                    self.define(op.result, self.grains([op.value]), self.index.signed(op.value), [op.value])
+                case core.WithinOp():
+                    condition = self.index.condition(op.bounds)
+                    self.define(op.result, self.grains([], op.bounds), condition, _sizes(op.bounds))
+                case core.MapOp():
+                    self.map(op)
+                case tiled.LoadOp():
+                    self.lines.append(self.declare_load(op) + ";")
+                    self.load(op)
+                case tiled.StoreOp():
+                    self.store(op)
+                case _:
+                    raise AssertionError(f"{op.name} is not elementwise")
+
+    def element(self, value: SSAValue, grains: Grains, counters: tuple[str, str] = ("i", "j")) -> str:
+        """The value at `counters`, in a loop of `grains`."""
+        held = self.values[value]
+        if not held.is_array:
+            return held.name
+        stored, lane = list(held.grains), "0"
+        if held.packed_axis is not None:
+            stored[held.packed_axis] = Grain.PER_VECTOR
+            axis, lane = self.axes[held.packed_axis], counters[held.packed_axis]
+            lane = f"{lane} % {axis.width}" if axis.vectors > 1 else lane
+        subscripts = map(Axis.subscript, self.axes, counters, grains, stored)
+        return held.name + "".join(f"[{s}]" for s in subscripts) + (f"[{lane}]" * held.is_packed)
+
+    def extents(self, grains: Grains) -> tuple[int, int]:
+        return self.axes[0].count(grains[0]), self.axes[1].count(grains[1])
+
+    def each(self, grains: Grains, statement: str, uses: Iterable[Size] = ()) -> str:
+        """A loop over a thread's elements, with the indices that `uses` need in scope."""
+        names = {name for size in uses for name in expr.symbols(size)}
+        positions = [
+            f"{axis.name} = {axis.position(counter, grain)}"
+            for axis, counter, grain in zip(self.axes, "ij", grains)
+            if axis.name in names
+        ]
+        body = f"{{ Index {', '.join(positions)}; {statement} }}" if positions else statement
+        return "EACH({}, {}) {}".format(*self.extents(grains), body)
+
+    def define(self, result: SSAValue, grains: Grains, value: str, uses: Iterable[Size] = ()) -> str:
+        name, kind = self.new_name(), spelling.register_type(type_of(result).dtype)
+        self.values[result] = Held(name, grains)
+        declaration = "{} {}[{}][{}];".format(kind, name, *self.extents(grains))
+        self.lines.append(f"{declaration} {self.each(grains, f'{name}[i][j] = {value};', uses)}")
+        return name
+
+    def new_name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def grains(
+        self, sizes: Iterable[Size], bounds: Iterable[Bound] = (), values: Iterable[SSAValue] = ()
+    ) -> Grains:
+        """The coarsest grains that tell apart all values of these."""
+        sizes, bounds, held = list(sizes), list(bounds), [self.values[x] for x in values]
+
+        def along(number: int, axis: Axis) -> Grain:
+            used = any(axis.name in expr.symbols(size) for size in (*sizes, *_sizes(bounds)))
+            uniform = all(pattern(s, axis.name, axis.width) is Pattern.UNIFORM for s in sizes)
+            uniform = uniform and all(is_uniform(b, axis.name, axis.width) for b in bounds)
+            own = Grain.ONE if not used else Grain.PER_VECTOR if uniform else Grain.PER_ELEMENT
+            return max([own, *(value.grains[number] for value in held)])
+
+        return along(0, self.axes[0]), along(1, self.axes[1])
+
+    def map(self, op: core.MapOp) -> None:
+        grains = self.grains([], [], op.operands)
+        value = spelled(op, [self.element(operand, grains) for operand in op.operands], spelling)
+        self.define(op.result, grains, _rounded(value, op))
+
+    def reduce(self, op: tiled.ReduceOp, stride: int, threads: int, scratch: int) -> None:
+        """Combines a thread's own columns, then those of the `threads` threads of each row."""
+        dtype, (source,) = op.type.dtype.widened, op.operands
+        rows = self.values[source].grains[0]
+        start = spelling.constant(scalar.reduction_identity(op.kind, dtype), dtype)
+        name = self.define(op.result, (rows, Grain.ONE), start)
+
+        def combine(a: str, b: str) -> str:
+            return spelling.call(scalar.REDUCTIONS[op.kind], [a, b], dtype, dtype)
+
+        whole, total = (rows, Grain.PER_ELEMENT), f"{name}[i][0]"
+        self.lines.append(self.each(whole, f"{total} = {combine(total, self.element(source, whole))};"))
+        if threads > 1:
+            function = f"[]({dtype.name} a, {dtype.name} b) {{ return {combine('a', 'b')}; }}"
+            place = f"shared_base() + {scratch}"
+            self.lines.append(f"reduce_rows<{stride}, {threads}>({name}, {place}, {function});")
+        if (rounded := _rounded(total, op)) != total:
+            self.lines.append(self.each((rows, Grain.ONE), f"{total} = {rounded};"))
+
+    def declare_load(self, op: tiled.LoadOp, prefix: str = "") -> str:
+        grains, vector = self._access_shape(op)
+        name, held = self.new_name(), list(grains)
+        if vector is not None:
+            held[vector] = Grain.PER_ELEMENT
+        self.values[op.result] = Held(prefix + name, (held[0], held[1]), True, vector, is_packed=True)
+        return "{} {}[{}][{}]".format(self._packed_type(op, vector), name, *self.extents(grains))
+
+    def load(self, op: tiled.LoadOp) -> None:
+        self._access(op, f"{self.values[op.result].name}[i][j].load", [])
+
+    def store(self, op: tiled.StoreOp) -> None:
+        grains, vector = self._access_shape(op)
+        inner, counters = list(grains), ["i", "j"]
+        if vector is not None:
+            axis, inner[vector] = self.axes[vector], Grain.PER_ELEMENT
+            counters[vector] = f"({counters[vector]} * {axis.width} + e)" if axis.vectors > 1 else "e"
+        value = self.element(op.operands[1], (inner[0], inner[1]), (counters[0], counters[1]))
+        function = f"[&](int e) INLINE {{ return {value}; }}"
+        self._access(op, f"{self._packed_type(op, vector)}::store", [function])
+
+    def _packed_type(self, op: kernel.Access, vector: int | None) -> str:
+        width = 1 if vector is None else self.axes[vector].width
+        return f"Packed<{type_of(op.buffer).dtype.name}, {width}>"
+
+    def _access_shape(self, op: kernel.Access) -> tuple[Grains, int | None]:
+        """The grains of the access's loop, and the axis along which it moves whole vectors."""
+        grains = list(self.grains([op.offset], op.guards, op.operands[1:]))
+        for number, axis in enumerate(self.axes):
+            others = [b for b in op.guards if b.value != expr.symbol(axis.name)]
+            if (
+                axis.width > 1
+                and pattern(op.offset, axis.name, axis.width) is Pattern.CONTIGUOUS
+                and self.grains([], others, op.lookups)[number] is not Grain.PER_ELEMENT
+            ):
+                grains[number] = Grain.PER_VECTOR
+                return (grains[0], grains[1]), number
+        return (grains[0], grains[1]), None
+
+    def _access(self, op: kernel.Access, function: str, arguments: list[str]) -> None:
+        grains, vector = self._access_shape(op)
+        guards, count = list(op.guards), []
+        if vector is not None:
+            axis = self.axes[vector]
+            ragged = [b.extent for b in guards if not is_uniform(b, axis.name, axis.width)]
+            if ragged:
+                end = reduce(expr.minimum, ragged)
+                count = [self.index.signed(end - expr.symbol(axis.name))]
+        wanted = self.index.condition(guards)
+        if not op.results and grains[1] is Grain.ONE and self.row_owner != "true":
+            wanted = f"{self.row_owner} && {wanted}".removesuffix(" && true")
+        lookups = ""
+        for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
+            value = self.element(lookup, grains)
+            wanted = f"checked({wanted}, {value}, {self.index(size)})"
+            lookups += f"Index i{number} = {value}; "
+        pointer = f"{self.buffers[op.buffer]} + {self.index.operand(op.offset)}"
+        optional = [wanted, *count] if wanted != "true" else []
+        statement = f"{lookups}{function}({', '.join([pointer, *arguments, *optional])});"
+        statement = f"{{ {statement} }}" if lookups else statement
+        self.lines.append(self.each(grains, statement, [op.offset, *_sizes(op.guards)]))
+
+
+def _sizes(bounds: Iterable[Bound]) -> list[Size]:
+    return [bound.value for bound in bounds]
+
+
+def _rounded(value: str, op: Op) -> str:
+    return f"round_to<{op.type.dtype.name}>({value})" if needs_rounding(op) else value

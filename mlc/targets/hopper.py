@@ -1,0 +1,31 @@
+"""What the two built-in targets have in common: their main loops need Hopper's copy engine."""
+
+from typing import TypeVar
+
+from mlc.dialects import graph, kernel
+from mlc.dialects.types import type_of
+from mlc.targets import Target
+
+T = TypeVar("T")
+
+_HOPPER = 90
+_MOST_BATCH_DIMS = 3
+_WIDEST_HEAD = 256
+
+
+class HopperTarget(Target):
+    def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.AttentionOp) -> bool:
+        operands = [type_of(operand) for operand in op.operands[:3]]
+        if isinstance(op, graph.ConvolutionOp) or self.config.arch != _HOPPER:
+            return False
+        if not operands[0].dtype.is_half or sum(n != 1 for n in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
+            return False
+        heads = [operand.shape[-1] for operand in operands if isinstance(op, graph.AttentionOp)]
+        return all(isinstance(width, int) and 1 < width <= _WIDEST_HEAD for width in heads)
+
+
+def by_anchor(definition: kernel.Kernel, rows: T, matmul: T, attention: T) -> T:
+    """The one of three that handles this kind of kernel."""
+    if isinstance(definition.anchor, kernel.Matmul):
+        return matmul
+    return attention if isinstance(definition.anchor, kernel.Attention) else rows

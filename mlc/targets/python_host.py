@@ -1,0 +1,180 @@
+"""Prints the host level as a Python module that launches the kernels."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, host
+from mlc.dialects.expr import Expr, Size
+from mlc.dialects.kernel import kernels_of
+from mlc.dialects.op import Op
+from mlc.dialects.signature import size_sources
+from mlc.dialects.types import SizeType, TensorType, type_of
+from mlc.errors import InvalidIRError
+from mlc.targets import KernelSource
+from mlc.targets.templates import render
+
+FILE_NAME = "main.py"
+
+
+def python_size(value: Size) -> str:
+    def spell(kind: str, a: Size, b: Size) -> str:
+        if kind == "max":
+            return f"max({python_size(a)}, {python_size(b)})"
+        operator = "//" if kind == "floordiv" else "%"
+        return f"{expr.render_operand(a, spell)} {operator} {expr.render_operand(b, spell)}"
+
+    return expr.render(value, spell)
+
+
+def print_host(module: ModuleOp, sources: Mapping[str, KernelSource]) -> str:
+    printer = _HostPrinter(module, sources)
+    function = core.main_function(module)
+    body = printer.body()
+    return render(
+        "mlc.targets",
+        "main.py.j2",
+        target=repr(core.config_of(module).target),
+        files=[repr(source.file_name) for source in sources.values()],
+        plans=printer.plans,
+        arguments=[
+            (printer.names[argument], argument.type, weight and repr(weight))
+            for argument, weight in zip(function.body.args, function.weights)
+        ],
+        body=body,
+        examples=[_example(argument, core.Sizes(module)) for argument in function.body.args],
+    )
+
+
+def _tuple(items: Iterable[str]) -> str:
+    parts = list(items)
+    return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
+
+
+def _sizes(sizes: Iterable[Size]) -> str:
+    return _tuple(map(python_size, sizes))
+
+
+def _layout(tensor: TensorType) -> str:
+    return f"{_sizes(tensor.shape)}, {_sizes(tensor.strides)}, torch.{tensor.dtype.torch_name}"
+
+
+def _example(argument: SSAValue, sizes: core.Sizes) -> str:
+    if isinstance(argument.type, SizeType):
+        return str(sizes.hint(argument.type.data))
+    tensor = type_of(argument)
+    shape, strides = (_sizes(map(sizes.hint, part)) for part in (tensor.shape, tensor.strides))
+    return f"({shape}, {strides}, torch.{tensor.dtype.torch_name})"
+
+
+class _HostPrinter:
+    def __init__(self, module: ModuleOp, sources: Mapping[str, KernelSource]) -> None:
+        self.function = core.main_function(module)
+        self.sources = sources
+        self.kernels = kernels_of(module)
+        self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
+        self.size_sources = size_sources(self.function)
+        self.symbols = sorted(source.symbol for source in self.size_sources)
+        self.names: dict[SSAValue, str] = {a: f"arg{a.index}" for a in self.function.body.args}
+        self.plans: list[dict[str, Any]] = []
+
+    def body(self) -> list[str]:
+        lines: list[str] = []
+        for symbol, number, part, dim, formula in self.size_sources:
+            given = f"arg{number}" + ("" if part == "value" else f".{part}({dim})")
+            lines.append(f"{symbol} = {python_size(formula).replace('given', given)}")
+        ops = list(core.ops_of(self.function.body))
+        for number, result in enumerate(result for op in ops for result in op.results):
+            self.names[result] = f"t{number}"
+        last_use = {operand: op for op in ops for operand in op.operands}
+        for is_extern, group in groupby(ops[:-1], lambda op: isinstance(op, core.ExternOp)):
+            run = list(group)
+            if is_extern:
+                for op in run:
+                    lines += [self.statement(op), *self.releases([op], last_use)]
+                continue
+            lines += [self.statement(op) for op in run if not isinstance(op, host.LaunchOp | host.TemporaryOp)]
+            if launches := [op for op in run if isinstance(op, host.LaunchOp)]:
+                lines.append(self.plan(launches))
+            lines += self.releases(run, last_use)
+        return [*lines, f"return {_tuple(self.names[x] for x in ops[-1].operands)}"]
+
+    def releases(self, run: Sequence[Op], last_use: Mapping[SSAValue, Op]) -> list[str]:
+        done = {x: None for op in run for x in op.operands if last_use[x] is op}
+        owned = [self.names[x] for x in done if isinstance(x.owner, Op) and not _is_temporary(x)]
+        return [f"del {', '.join(owned)}"] if owned else []
+
+    def statement(self, op: Op) -> str:
+        results = ", ".join(self.names[result] for result in op.results)
+        if any(map(_is_temporary, op.operands)):
+            raise InvalidIRError(f"{op.name} cannot use a host.temporary; only a launch can")
+        match op:
+            case host.AllocOp():
+                return f"{results} = empty({_layout(op.type)}, device)"
+            case core.SizeOp() if isinstance(op.result.type, SizeType):
+                return f"{results} = {python_size(op.result.type.data)}"
+            case core.StridedOp():
+                layout = f"{_sizes(op.type.shape)}, {_sizes(op.type.strides)}"
+                return f"{results} = view({self.names[op.operands[0]]}, {layout}, {python_size(op.offset)})"
+            case core.ExternOp():
+                keywords = (f"{k}={self.literal(v, op)}" for k, v in (op.kwargs or {}).items())
+                arguments = ", ".join([*(self.literal(arg, op) for arg in op.args), *keywords])
+                call = f"operator({op.operator!r})({arguments})"
+                layouts = ", ".join(f"({_layout(type_of(result))})" for result in op.results)
+                return f"[{results}] = laid_out({call}, [{layouts}])"
+        raise InvalidIRError(f"{op.name} does not belong to the host level")
+
+    def literal(self, value: object, op: core.ExternOp) -> str:
+        match value:
+            case {"operand": int(number)}:
+                return self.names[op.operands[number]]
+            case {"torch": name}:
+                return f"torch.{name}"
+            case {"device": name}:
+                return "device" if name is None else repr(name)
+            case tuple():
+                return f"[{', '.join(self.literal(item, op) for item in value)}]"
+            case Expr():
+                return python_size(value)
+            case float() if not math.isfinite(value):
+                return f"float('{value}')"
+        return repr(value)
+
+    def plan(self, launches: list[host.LaunchOp]) -> str:
+        """Records a function that describes the launches, and gives the line that runs them."""
+        buffers = list(dict.fromkeys(x for op in launches for x in op.operands))
+        passed = [x for x in buffers if not _is_temporary(x)]
+        temporaries = [
+            (self.names[x], f"{python_size(op.offset)}, {python_size(op.type.span)}, torch.{op.type.dtype.torch_name}")
+            for x in buffers
+            if isinstance(op := x.owner, host.TemporaryOp)
+        ]
+        self.plans.append(
+            {
+                "parameters": ", ".join([*self.symbols, *(self.names[x] for x in passed)]),
+                "temporaries": temporaries,
+                "launches": list(map(self.launch, launches)),
+            }
+        )
+        tensors = _tuple(self.names[x] for x in passed)
+        return f"run{len(self.plans) - 1}(device, {_tuple(self.symbols)}, {tensors})"
+
+    def launch(self, op: host.LaunchOp) -> str:
+        buffers = [self.names[x] for x in op.operands]
+        maps = [
+            f"TensorMap({buffers[m.buffer]}, {python_size(m.offset)}, {_sizes(m.shape)}, "
+            f"{_sizes(m.strides)}, {m.box})"
+            for m in self.sources[op.callee].tensor_maps
+        ]
+        inputs, others = self.kernels[op.callee].inputs, [*maps, *self.kernel_sizes[op.callee]]
+        parts = (buffers[:inputs], buffers[inputs:], *([others] if others else []))
+        lists = ", ".join(f"[{', '.join(part)}]" for part in parts)
+        return f"{op.callee!r}, {python_size(op.blocks)}, {lists}"
+
+
+def _is_temporary(value: SSAValue) -> bool:
+    return isinstance(value.owner, host.TemporaryOp)

@@ -1,0 +1,69 @@
+"""Descriptors for the tensor memory accelerator (TMA)."""
+
+from typing import NamedTuple
+
+from xdsl.ir import BlockArgument, SSAValue
+
+from mlc.dialects import expr
+from mlc.dialects.core import StridedOp
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Shape
+from mlc.dialects.kernel import Kernel
+from mlc.errors import InvalidIRError
+
+SWIZZLE_BYTES = 128
+
+
+class TensorMap(NamedTuple):
+    """A view of a kernel's buffer, in elements, with the contiguous dimension first."""
+
+    buffer: int
+    offset: Size
+    shape: Shape
+    strides: Shape
+    box: tuple[int, ...]
+
+
+def window_of(value: SSAValue) -> StridedOp:
+    assert isinstance(value.owner, StridedOp)
+    return value.owner
+
+
+def is_column_major(value: SSAValue) -> bool:
+    """Whether a matmul's operand is contiguous along its second last dimension."""
+    return window_of(value).type.strides[-1] != 1
+
+
+def tensor_map(value: SSAValue, batch_dims: list[int], box_rows: int) -> TensorMap:
+    """Boxes of `box_rows` rows of 128 bytes. A broadcast dimension gets size 1."""
+    window = window_of(value)
+    shape, strides = window.type.shape, window.type.strides
+    unit = 16 // window.type.dtype.size
+    dims = [*((-2, -1) if is_column_major(value) else (-1, -2)), *batch_dims]
+    moving = [dim for dim in dims[1:] if strides[dim] != 0 and shape[dim] != 1]
+    aligned = all(size % unit == 0 for size in (window.offset, *(strides[dim] for dim in moving)))
+    if strides[dims[0]] != 1 or not aligned or (dims[1] not in moving and shape[dims[1]] != 1):
+        raise InvalidIRError(f"{window.type} needs contiguous rows at multiples of 16 bytes")
+    buffer = window.operands[0]
+    assert isinstance(buffer, BlockArgument)
+    return TensorMap(
+        buffer.index,
+        window.offset,
+        (shape[dims[0]], *(shape[dim] if dim in moving else 1 for dim in dims[1:])),
+        (1, *(strides[dim] if dim in moving else unit for dim in dims[1:])),
+        (SWIZZLE_BYTES // window.type.dtype.size, box_rows, *[1] * len(batch_dims)),
+    )
+
+
+def moving_batch_dims(definition: Kernel) -> list[int]:
+    """The batch dimensions that a kernel's tensor maps have, innermost first."""
+    extents = list(definition.extents.values())[:-2]
+    return [dim for dim in reversed(range(len(extents))) if extents[dim] != 1]
+
+
+def batch_coordinates(definition: Kernel, held: TensorMap) -> list[Size]:
+    """Several heads of the queries may share one of the keys, and a broadcast shares all."""
+    return [
+        0 if size == 1 else expr.symbol(f"b{dim}") // (definition.extents[f"b{dim}"] // size)
+        for dim, size in zip(moving_batch_dims(definition), held.shape[2:])
+    ]

@@ -1,0 +1,89 @@
+"""How sizes, constants and scalar functions are written in Triton."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+from mlc.dialects import expr
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
+from mlc.dialects.types import DType
+
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*"} | _COMPARISONS
+_OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_ON_BOOLEANS = {"add": "|", "mul": "&", "maximum": "|", "minimum": "&"}
+_IN_PRELUDE = "maximum minimum floor_divide remainder fmod pow sigmoid gelu sqrt div".split()  # noqa: SIM905
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.i1 else f"tl.{dtype.torch_name}"
+
+
+def signature_name(dtype: DType) -> str:
+    """Booleans are bytes in memory."""
+    return {"i1": "i8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}.get(dtype.name, dtype.name)
+
+
+def index(value: Size) -> str:
+    return expr.render(value, _spell)
+
+
+def operand(value: Size) -> str:
+    return expr.render_operand(value, _spell)
+
+
+def _spell(kind: str, a: Size, b: Size) -> str:
+    if kind == "max":
+        return f"tl.maximum({index(a)}, {index(b)})"
+    if expr.non_negative(a):
+        return f"{operand(a)} {'//' if kind == 'floordiv' else '%'} {operand(b)}"
+    rest = f"({operand(a)} % {operand(b)} + {operand(b)}) % {operand(b)}"  # Triton's `%` truncates.
+    return f"({index(a)} - {rest}) // {operand(b)}" if kind == "floordiv" else rest
+
+
+def conditions(bounds: Sequence[Bound]) -> list[str]:
+    tests: list[str] = []
+    for value, extent in bounds:
+        if not expr.symbols(value) | expr.symbols(extent):
+            tests.append(constant(expr.within(value, extent), DType.i1))
+        else:
+            tests += [f"({index(value)} >= 0)"] * (not expr.non_negative(value))
+            tests.append(f"({index(value)} < {index(extent)})")
+    return tests
+
+
+def constant(value: float, dtype: DType, shape: Sequence[Size] = (1, 1)) -> str:
+    exact, held = dtype.convert(value), dtype.widened
+    if dtype.is_float and exact == 0 and math.copysign(1, exact) < 0:  # `tl.full` drops this sign.
+        bits = DType.i64 if held is DType.f64 else DType.i32
+        (number,) = struct.unpack(">q" if bits is DType.i64 else ">i", b"\x80".ljust(bits.size, b"\0"))
+        return f"{constant(number, bits, shape)}.to({type_name(held)}, bitcast=True)"
+    text = repr(exact) if math.isfinite(exact) else f'float("{exact}")'
+    return f"tl.full({list(shape)}, {text}, {type_name(held)})"
+
+
+def call(function: str, operands: Sequence[str], compute: DType, result: DType) -> str:
+    """The function of `operands`, which have the type `compute`, before any rounding."""
+    if compute is DType.i1 and function in _COMPARISONS:
+        operands = [f"{x}.to(tl.int8)" for x in operands]
+    operators = _OPERATORS | (_ON_BOOLEANS if compute is DType.i1 else {})
+    if function in operators or (function == "div" and result.is_half):
+        return f" {operators.get(function, '/')} ".join(operands)
+    if function == "neg":
+        return f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"  # `-x` is `0 - x`.
+    if function == "bitwise_not":
+        return f"{operands[0]} == 0" if compute is DType.i1 else f"~{operands[0]}"
+    library = "tl" if function in ("where", "abs") else "prelude" if function in _IN_PRELUDE else "libdevice"
+    return f"{library}.{'rint' if function == 'round' else function}({', '.join(operands)})"
+
+
+def cast(value: str, source: DType, result: DType) -> str:
+    """Converts between register types. Rounding to a half is a step of its own."""
+    if source.widened is result.widened:
+        return value
+    if result is DType.i1:
+        return f"({value} != 0)"
+    if source.is_float and result in (DType.u8, DType.i8, DType.i16):
+        value += ".to(tl.int64)"  # As in PyTorch, a value out of range wraps.
+    return f"{value}.to({type_name(result.widened)})"

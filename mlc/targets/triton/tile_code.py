@@ -1,0 +1,155 @@
+"""Writes the ops of a tiled kernel as Triton, a line for each."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, indexing, kernel, tiled
+from mlc.dialects.expr import Size
+from mlc.dialects.literals import format_literal
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, type_of
+from mlc.targets import KernelSource
+from mlc.targets.analysis import fits_32_bits, needs_rounding, spelled
+from mlc.targets.templates import render
+from mlc.targets.tensor_maps import TensorMap
+from mlc.targets.triton import spelling
+
+
+class TileCode:
+    """One kernel's function. Halves are held as floats that have been rounded."""
+
+    def __init__(self, definition: tiled.KernelOp, sizes: core.Sizes, arch: int) -> None:
+        self.kernel = definition
+        self.index_type = "tl.int32" if fits_32_bits(definition, sizes) else "tl.int64"
+        self.names: dict[SSAValue, str] = dict(kernel.buffer_names(definition))
+        self.signature = {name: "*" + spelling.signature_name(type_of(b).dtype) for b, name in self.names.items()}
+        self.tensor_maps: list[TensorMap] = []
+        self.columns = "n"
+        """The index that runs along a tile's columns, and how many there are."""
+        self.width = definition.tile["n"]
+        self.starts_early = arch >= 90
+        self.lines = [f"{s} = size{s[1:]}.to({self.index_type})" for s in definition.size_symbols()]
+        self.lines += ["prelude.wait_for_previous_kernel()"] * self.starts_early
+        self.lines.append(f"block = tl.program_id(0).to({self.index_type})")
+        self._numbers = count()
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        outer, self.lines = self.lines, []
+        yield
+        self.lines = [*outer, opening, *(f"    {line}" for line in self.lines)]
+
+    def split(self, position: str, extents: dict[str, Size]) -> None:
+        """Defines a name for each index of the grid point number `position`."""
+        whole = expr.index(position, expr.product(extents.values()))
+        for name, value in zip(extents, indexing.unflatten(whole, tuple(extents.values()))):
+            self.lines.append(f"{name} = {spelling.index(value) if value != 0 else f'{position} * 0'}")
+
+    def span(self, name: str, start: str, size: int, is_column: bool) -> None:
+        """Defines the index `name` as `size` values from `start` on."""
+        self.lines.append(f"{name} = {start} + tl.arange(0, {size})[{'None, :' if is_column else ':, None'}]")
+        if is_column:
+            self.columns, self.width = name, size
+
+    def shape(self, value: SSAValue) -> list[Size]:
+        rows, columns = type_of(value).shape
+        return [rows, 1 if columns == 1 else self.width]
+
+    def define(self, value: SSAValue, text: str) -> str:
+        self.names[value] = name = f"v{next(self._numbers)}"
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def add(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            match op:
+                case core.ConstantOp():
+                    self.define(op.result, spelling.constant(op.value, op.type.dtype, self.shape(op.result)))
+                case core.IndexOp():
+                    self.define(op.result, f"{spelling.constant(0, DType.i64)} + {spelling.operand(op.value)}")
+                case core.WithinOp():
+                    tests = [spelling.constant(True, DType.i1), *spelling.conditions(op.bounds)]
+                    self.define(op.result, " & ".join(tests))
+                case core.MapOp():
+                    self.define(op.result, self._map(op))
+                case tiled.LoadOp():
+                    self._load(op)
+                case tiled.StoreOp():
+                    self._store(op)
+                case tiled.ReduceOp():
+                    total = f"prelude.row_{op.kind}({self.names[op.operands[0]]})"
+                    self.define(op.result, _rounded(total, op))
+                case tiled.LoopOp():
+                    self._loop(op)
+                case _:
+                    raise AssertionError(f"{op.name} is not elementwise")
+
+    def render(self, warps: int, stages: int) -> KernelSource:
+        sizes = {f"size{name[1:]}": "i64" for name in self.kernel.size_symbols()}
+        text = render(
+            "mlc.targets.triton",
+            "kernel.py.j2",
+            name=self.kernel.symbol,
+            domain=f"Over {format_literal(self.kernel.domain)}.",
+            warps=warps,
+            stages=stages,
+            starts_early=self.starts_early,
+            signature=self.signature | sizes,
+            body=self.lines,
+        )
+        return KernelSource(f"{self.kernel.symbol}.py", text, tuple(self.tensor_maps))
+
+    def _map(self, op: core.MapOp) -> str:
+        value = spelled(op, [self.names[x] for x in op.operands], spelling)
+        if indexing.broadcast_shapes(type_of(x).shape for x in op.operands) != op.type.shape:
+            value = f"tl.broadcast_to({value}, {self.shape(op.result)})"
+        return _rounded(value, op)
+
+    def _access(self, op: kernel.Access, tiles: Sequence[SSAValue]) -> tuple[str, str]:
+        """The pointers, and the keyword for their mask."""
+        tests = spelling.conditions(op.guards)
+        for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
+            wanted = " & ".join(tests) or "True"
+            self.lines.append(f"ok = prelude.checked({wanted}, {self.names[lookup]}, {spelling.index(size)})")
+            self.lines.append(f"i{number} = {self.names[lookup]}.to({self.index_type})")
+            tests = ["ok"]
+        addressed = expr.symbols(op.offset)
+        used = addressed | {name for bound in op.guards for name in expr.symbols(bound.value)}
+        own = (self.kernel.tile["m"] if "m" in used else 1, self.width if self.columns in used else 1)
+        shape = indexing.broadcast_shapes([own, *(tuple(self.shape(tile)) for tile in tiles)])
+        assert shape is not None
+        pointers = f"{self.names[op.buffer]} + {spelling.operand(op.offset)}"
+        needed = {name for name, size in zip(("m", self.columns), shape) if size != 1}
+        if not needed or not needed <= addressed:
+            pointers = f"tl.broadcast_to({pointers}, {list(shape)})"
+        return pointers, f", mask={' & '.join(tests)}" if tests else ""
+
+    def _load(self, op: tiled.LoadOp) -> None:
+        pointers, mask = self._access(op, [op.result])
+        value, dtype = f"tl.load({pointers}{mask}{', other=0' * bool(mask)})", op.type.dtype
+        self.define(op.result, value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_half))
+
+    def _store(self, op: tiled.StoreOp) -> None:
+        pointers, mask = self._access(op, op.operands[1:])
+        self.lines.append(f"tl.store({pointers}, {self.names[op.operands[1]]}{mask})")
+
+    def _loop(self, op: tiled.LoopOp) -> None:
+        for start, carried, result in zip(op.operands, op.body.args, op.results):
+            self.names[result] = self.define(carried, self.names[start])
+        *body, returned = core.ops_of(op.body)
+        end = spelling.index(self.kernel.extents["n"])
+        with self.block(f"for start in range(0, {end}, {self.width}):"):
+            self.span("n", f"tl.cast(start, {self.index_type})", self.width, is_column=True)
+            self.add(body)
+            for carried, value in zip(op.body.args, returned.operands):
+                self.lines.append(f"{self.names[carried]} = {self.names[value]}")
+
+
+
+
+def _rounded(value: str, op: Op) -> str:
+    half = spelling.type_name(op.type.dtype)
+    return f"({value}).to({half}).to(tl.float32)" if needs_rounding(op) else value

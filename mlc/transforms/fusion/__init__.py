@@ -1,0 +1,125 @@
+"""From the graph level to the fused level."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, fused, graph, kernel, scalar
+from mlc.dialects.builder import Builder, erase
+from mlc.dialects.levels import level_of
+from mlc.dialects.op import Op
+from mlc.dialects.types import SizeType, tensor, type_of
+from mlc.errors import InvalidIRError
+from mlc.transforms.fusion.bodies import KernelBuilder
+from mlc.transforms.fusion.groups import Group, group_nodes
+from mlc.transforms.fusion.nodes import Nodes
+from mlc.transforms.rewriting import rewrite
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Gathers the graph's ops into kernels. Kernels that come out equal are defined once."""
+
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if level_of(op) != "graph":
+            return
+        if any(isinstance(inner, graph.ConvolutionOp) for inner in op.walk()):
+            raise InvalidIRError("graph.convolution has no kernel; run legalize before fuse")
+        rewrite(op, lambda op, build: None)
+        definitions: dict[Hashable, fused.KernelOp] = {}
+        for function in core.functions(op):
+            _FunctionFuser(op, function, definitions).run()
+
+
+class _FunctionFuser:
+    def __init__(
+        self, module: ModuleOp, function: core.FuncOp, definitions: dict[Hashable, fused.KernelOp]
+    ) -> None:
+        self.module, self.function, self.definitions = module, function, definitions
+        self.nodes = Nodes(function, core.Sizes(module))
+        self.build = Builder(function.body)
+        self.buffers: dict[SSAValue, SSAValue] = {arg: arg for arg in function.body.args}
+
+    def run(self) -> None:
+        old_ops, returned = list(self.function.body.ops), self.function.returned
+        groups = group_nodes(self.nodes)
+        needed = {read.value for g in groups for links in g.inputs.values() for _, read in links}
+        needed |= {self.nodes.places[x].root for x in returned.operands if x in self.nodes.places}
+        for group in groups:
+            first = group.members[0].op
+            self.build.location = first.location
+            if isinstance(first, core.ExternOp):
+                operands = list(map(self.tensor, first.operands))
+                call = self.build.add(core.ExternOp(operands, first.result_types, **first.literals))
+                self.buffers.update(zip(first.results, call.results))
+            else:
+                self.call(group, needed)
+        self.build.location = returned.location
+        self.build.add(core.ReturnOp(list(map(self.tensor, returned.operands))))
+        for op in reversed(old_ops):
+            erase(op)
+
+    def tensor(self, value: SSAValue) -> SSAValue:
+        """The value with its own shape, for an extern or the caller."""
+        if isinstance(value.type, SizeType):
+            return self.build.add(core.SizeOp((), value.type)).result
+        place = self.nodes.places.get(value) or self.nodes.window(value)
+        assert place is not None
+        buffer = self.buffers[place.root]
+        wanted = tensor(type_of(value).dtype, type_of(value).shape, place.strides)
+        if buffer.type == wanted and place.start == 0 and place.root is value:
+            return buffer
+        return self.build.add(core.StridedOp([buffer], wanted, offset=place.start)).result
+
+    def call(self, group: Group, needed: set[SSAValue]) -> None:
+        built = KernelBuilder(group, self.nodes, needed)
+        key = _structure(built.kernel)
+        if key not in self.definitions:
+            built.kernel.symbol = f"{_describe(built.kernel)}_{len(self.definitions)}"
+            self.module.body.block.insert_op_before(built.kernel, self.function)
+            self.definitions[key] = built.kernel
+        targets = [self.buffers[target] for target, _ in built.updated]
+        call = fused.CallOp(
+            [*(self.buffers[root] for root in built.inputs), *targets],
+            [*(t.type for t in targets), *(self.nodes.buffer_type(v[0]) for v in built.outputs)],
+            callee=self.definitions[key].symbol,
+        )
+        held = [*([value] if value else [] for _, value in built.updated), *built.outputs]
+        for values, result in zip(held, self.build.add(call).results):
+            self.buffers.update(dict.fromkeys(values, result))
+
+
+def _structure(definition: fused.KernelOp) -> Hashable:
+    numbers: dict[SSAValue, int] = {}
+    parts: list[Hashable] = []
+    for op in definition.walk():
+        assert isinstance(op, Op)
+        defined = [*op.results, *(arg for region in op.regions for arg in region.block.args)]
+        operands = tuple(numbers[operand] for operand in op.operands)
+        parts.append((op.name, operands, repr(op.literals), tuple(v.type for v in defined)))
+        numbers.update((value, len(numbers)) for value in defined)
+    return tuple(parts)
+
+
+def _describe(definition: fused.KernelOp) -> str:
+    """A name that says what the kernel does, for profiles and for readers."""
+    words: list[str] = []
+    for op in definition.body.ops:
+        match op:
+            case kernel.Matmul() | kernel.Attention():
+                words.append(op.name.removeprefix("fused."))
+            case fused.ReduceOp():
+                words.append(op.kind)
+            case core.MapOp() if op.function not in ("cast", "where"):
+                words.append(op.function)
+            case kernel.Access() if op.checks:
+                words.append("gather" if op.results else "scatter")
+    words = list(dict.fromkeys(words))
+    telling = [w for w in words if w not in scalar.FUNCTIONS or scalar.FUNCTIONS[w].cost > 1]
+    return "_".join((telling + [w for w in words if w not in telling])[:3]) or "copy"

@@ -1,0 +1,214 @@
+"""Step three of fusion: a group as a `fused.kernel`."""
+
+from collections.abc import Hashable, Sequence
+
+from xdsl.ir import Block, SSAValue
+
+from mlc.dialects import core, expr, fused, graph, indexing
+from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, tensor, type_of
+from mlc.transforms.fusion.groups import Group
+from mlc.transforms.fusion.nodes import Node, Nodes, operands_at
+from mlc.transforms.rewriting import identity_key, through_views
+
+Guards = tuple[Bound, ...]
+
+
+class KernelBuilder:
+    """Builds the kernel, and says which values its buffers stand for."""
+
+    def __init__(self, group: Group, nodes: Nodes, needed: set[SSAValue]) -> None:
+        self.nodes = nodes
+        self.block = Block()
+        self.inputs: dict[SSAValue, SSAValue] = {}
+        self.updated: list[tuple[SSAValue, SSAValue | None]] = []
+        """Each buffer that is written in place, and the value that it then holds."""
+        self.outputs: list[list[SSAValue]] = []
+        """For each new buffer, the values that lie in it."""
+        self._stores: dict[tuple[SSAValue, Size, Size], list[SSAValue]] = {}
+
+        if group.anchors:
+            extents = group.anchors[0].domain
+        else:
+            extents = (group.size // group.columns, group.columns) if group.columns else (1, group.size)
+        names = [*(f"b{dim}" for dim in range(len(extents) - 2)), "m", "n"]
+        self.point = tuple(map(expr.index, names, extents))
+        position = {"p": indexing.flatten(self.point, extents)}
+        scope = _Scope(self, self.block)
+        if group.anchors:
+            self._add_anchors(group.anchors, scope)
+        for node in sorted(group.members, key=lambda node: node.number):
+            node.index = tuple(expr.substitute(i, position) for i in node.index)
+            scope.build.location = node.op.location
+            if isinstance(node.op, graph.ScatterOp | graph.AssignOp):
+                self._update(node, scope)
+                continue
+            if node not in group.anchors:
+                scope.members[node.op.result] = scope.compute(node.op, node.index, ())
+            if node.op.result in needed:
+                self._store(node, scope)
+        domain = [Bound(expr.symbol(name), extent) for name, extent in zip(names, extents)]
+        self.kernel = fused.KernelOp(body=self.block, symbol="", inputs=len(self.inputs), domain=domain)
+        self.kernel.location = (group.anchors or group.members)[0].op.location
+
+    def input(self, root: SSAValue) -> SSAValue:
+        if root not in self.inputs:
+            self.inputs[root] = self._buffer(root, len(self.inputs), "in")
+        return self.inputs[root]
+
+    def _buffer(self, root: SSAValue, position: int, name: str) -> SSAValue:
+        buffer = self.nodes.buffer_type(root)
+        argument = self.block.insert_arg(tensor(buffer.dtype, (buffer.span,)), position)
+        argument.name_hint = name
+        return argument
+
+    def _store(self, node: Node, scope: "_Scope") -> None:
+        result = node.op.result
+        value, address = scope.members[result], self.nodes.places[result].address(node.result_index)
+        key = (value, address, self.nodes.buffer_type(result).span)
+        # Values share a buffer if they would fill it alike, but each new tensor has its own.
+        twins = self._stores.get(key)
+        if twins is not None and not (_is_new_tensor(result) and _is_new_tensor(twins[0])):
+            twins.insert(0 if _is_new_tensor(result) else len(twins), result)
+            return
+        self.outputs.append(self._stores.setdefault(key, [result]) if twins is None else [result])
+        buffer = self._buffer(result, len(self.block.args), "out")
+        scope.build.add(fused.StoreOp([buffer, value], address=[address]))
+
+    def _update(self, node: Node, scope: "_Scope") -> None:
+        op, target = node.op, node.op.operands[0]
+        value, *lookups = (scope.value(x, i, ()) for x, i, _ in operands_at(op, node.index))
+        index, checks = looked_up(op, node.index) if isinstance(op, graph.ScatterOp) else (node.index, ())
+        buffer = self._buffer(target, len(self.inputs) + len(self.updated), "out")
+        self.updated.append((target, op.result if op.results else None))
+        address = self.nodes.places[target].address(index)
+        scope.build.add(fused.StoreOp([buffer, value, *lookups], address=[address], checks=checks))
+
+    def _window(self, value: SSAValue, scope: "_Scope") -> SSAValue:
+        place = self.nodes.places.get(value) or self.nodes.window(value)
+        assert place is not None
+        shape = type_of(value).shape
+        # The stride of a dimension of size 1 means nothing, so it must not tell kernels apart.
+        strides = tuple(0 if n == 1 and s != 1 else s for n, s in zip(shape, place.strides))
+        window = tensor(type_of(value).dtype, shape, strides)
+        return scope.add(core.StridedOp([self.input(place.root)], window, offset=place.start))
+
+    def _add_anchors(self, anchors: list[Node], scope: "_Scope") -> None:
+        first = anchors[0].op
+        scope.build.location = first.location
+        accumulators = [tensor(DType.f32)] * len(anchors)
+        if isinstance(first, graph.AttentionOp):
+            windows = [self._window(x, scope) for x in first.operands[:3]]
+            op = fused.AttentionOp(windows, accumulators, self._modifier(first), **first.literals)
+        else:
+            operands = [first.operands[0], *(node.op.operands[1] for node in anchors)]
+            op = fused.MatmulOp([self._window(x, scope) for x in operands], accumulators)
+        for node, result in zip(anchors, scope.build.add(op).results):
+            scope.members[node.op.result] = scope.build.cast(result, node.op.type.dtype)
+
+    def _modifier(self, attention: graph.AttentionOp) -> Block:
+        block = Block(arg_types=[tensor(DType.f32)])
+        scope = _Scope(self, block)
+        scope.build.location = attention.location
+        key = expr.index("k", type_of(attention.operands[1]).shape[-2])
+        extras = [scope.value(*x) for x in operands_at(attention, (*self.point[:-1], key))]
+        values: dict[SSAValue, SSAValue] = dict(zip(attention.body.args, [block.args[0], *extras]))
+        for op in attention.body.ops:
+            block.add_op(op.clone(values))
+        return block
+
+
+def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
+    """Where a gather or a scatter goes, and the size that each index operand must stay below."""
+    pairs = zip(op.index, type_of(op.source).shape)
+    sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
+    lookups = {name: expr.index(name, size) for name, size in sizes.items()}
+    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (*sizes.values(),)
+
+
+def _is_new_tensor(value: SSAValue) -> bool:
+    return isinstance(value.owner, graph.MaterializeOp)
+
+
+class _Scope:
+    """Computes elements of graph values in one block, each only once."""
+
+    def __init__(self, kernel: KernelBuilder, block: Block) -> None:
+        self.kernel = kernel
+        self.build = Builder(block)
+        self.members: dict[SSAValue, SSAValue] = {}
+        self._values: dict[tuple[SSAValue, Index, Guards], SSAValue] = {}
+        self._ops: dict[Hashable, SSAValue] = {}
+
+    def add(self, op: Op) -> SSAValue:
+        key = identity_key(op)
+        if key in self._ops:
+            op.drop_all_references()
+        else:
+            self._ops[key] = self.build.add(op).result
+        return self._ops[key]
+
+    def value(self, value: SSAValue, index: Index, guards: Guards) -> SSAValue:
+        if value in self.members:
+            return self.members[value]  # Grouping has made sure that this is the right element.
+        if value in self.kernel.nodes.places:
+            return self._load(value, index, guards)
+        if (value, index, guards) not in self._values:
+            assert isinstance(value.owner, Op)
+            self._values[value, index, guards] = self.compute(value.owner, index, guards)
+        return self._values[value, index, guards]
+
+    def compute(self, op: Op, index: Index, guards: Guards) -> SSAValue:
+        reads = operands_at(op, index)
+        operands = [self.value(x, i, guards + own) for x, i, own in reads]
+        element = tensor(op.type.dtype)
+        outer_location, self.build.location = self.build.location, op.location
+        match op:
+            case graph.ViewOp() | graph.MaterializeOp():
+                result = operands[0]
+            case graph.PadOp() | graph.ConcatOp():
+                is_pad = isinstance(op, graph.PadOp)
+                result = self.add(core.ConstantOp((), element, value=op.fill)) if is_pad else operands.pop()
+                for part, (_, _, bounds) in reversed(list(zip(operands, reads))):
+                    result = self._select(bounds, part, result)
+            case graph.GatherOp():
+                inner, checks = looked_up(op, index)
+                result = self._load(*through_views(op.source, inner), guards, operands, checks)
+            case graph.ReduceOp():
+                result = self.add(fused.ReduceOp(operands, element, kind=op.kind))
+            case core.IndexOp():
+                result = self.add(core.IndexOp((), element, value=indexing.at(op.value, index)))
+            case core.WithinOp():
+                bounds = [Bound(indexing.at(value, index), extent) for value, extent in op.bounds]
+                result = self.add(core.WithinOp((), element, bounds=indexing.unproved(bounds)))
+            case _:
+                result = self.add(type(op)(operands, element, **op.literals))
+        self.build.location = outer_location
+        return result
+
+    def _select(self, bounds: Guards, inside: SSAValue, outside: SSAValue) -> SSAValue:
+        if not bounds:
+            return inside
+        condition = self.add(core.WithinOp((), tensor(DType.i1), bounds=bounds))
+        return self.add(core.MapOp([condition, inside, outside], inside.type, function="where"))
+
+    def _load(
+        self,
+        value: SSAValue,
+        index: Index,
+        guards: Guards,
+        lookups: Sequence[SSAValue] = (),
+        checks: Shape = (),
+    ) -> SSAValue:
+        place = self.kernel.nodes.places[value]
+        load = fused.LoadOp(
+            [self.kernel.input(place.root), *lookups],
+            tensor(type_of(value).dtype),
+            address=[place.address(index)],
+            guards=guards,
+            checks=checks,
+        )
+        return self.add(load)

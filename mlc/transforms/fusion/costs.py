@@ -1,0 +1,107 @@
+"""The cost model of fusion: whether a value is stored once or computed again by each user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, graph, scalar
+from mlc.dialects.builder import users
+from mlc.dialects.op import Op
+from mlc.dialects.types import type_of
+from mlc.transforms.rewriting import through_views
+
+SECONDS_PER_INSTRUCTION = 1 / 20e12
+SECONDS_PER_LAUNCH = 1.5e-6
+_LOAD_INSTRUCTIONS = 2
+_MOST_REPEATED = 48
+_MOST_INLINED = 128
+"""Limits, in instructions, that keep kernels short whatever the sizes are."""
+
+_ALWAYS_STORED = (
+    graph.ReduceOp,
+    graph.MatmulOp,
+    graph.AttentionOp,
+    graph.ScatterOp,
+    graph.MaterializeOp,
+)
+_INLINABLE = (core.MapOp, graph.PadOp, graph.GatherOp, graph.ConcatOp)
+_GENERATED = (core.ConstantOp, core.IndexOp, core.WithinOp)
+
+
+@dataclass
+class _Recipe:
+    """What it takes to compute a value from the values in memory."""
+
+    instructions: int = 0
+    sources: dict[SSAValue, int] = field(default_factory=dict)
+    """How many elements of each are read."""
+
+
+def stored_values(ops: Sequence[Op], sizes: core.Sizes) -> set[SSAValue]:
+    """The values to compute once. One that only its own kernel uses never reaches memory."""
+    stored = {op.result for op in ops if isinstance(op, _ALWAYS_STORED)}
+    addressed = {through_views(x)[0] for op in ops for x in _addressed_operands(op)}
+    recipes: dict[SSAValue, _Recipe] = {}
+    for op in ops:
+        if not isinstance(op, (graph.ViewOp, *_INLINABLE, *_GENERATED)):
+            continue
+        count = sizes.hint(op.type.numel)
+        recipe = _Recipe(_instructions(op))
+        for operand in dict.fromkeys(op.operands):
+            inner = recipes.get(operand) or _Recipe(_LOAD_INSTRUCTIONS, {operand: count})
+            recipe.instructions += inner.instructions
+            for source, read in inner.sources.items():
+                recipe.sources[source] = min(read, count, sizes.hint(type_of(source).span))
+        is_worth_it = isinstance(op, _INLINABLE) and _pays_to_store(op, recipe, stored, sizes)
+        if is_worth_it or op.result in addressed:
+            stored.add(op.result)
+        else:
+            recipes[op.result] = recipe
+    return set[SSAValue](stored)
+
+
+def _addressed_operands(op: Op) -> Sequence[SSAValue]:
+    """The operands that must be in memory."""
+    match op:
+        case graph.MatmulOp() | graph.AttentionOp() | core.ExternOp():
+            return op.operands[:3] if isinstance(op, graph.AttentionOp) else op.operands
+        case graph.GatherOp():
+            return [op.source]
+    return []
+
+
+def _instructions(op: Op) -> int:
+    if isinstance(op, core.MapOp):
+        return scalar.FUNCTIONS[op.function].cost
+    return 0 if isinstance(op, graph.ViewOp | core.ConstantOp) else 2
+
+
+def _pays_to_store(op: Op, recipe: _Recipe, stored: set, sizes: core.Sizes) -> bool:
+    count = sizes.hint(op.type.numel)
+    demands = _demands(op.result, sizes)
+    read = sum(n * type_of(source).dtype.size for source, n in recipe.sources.items())
+    shrinks = read > count * op.type.dtype.size
+    # Next to a source of its own size, it can be computed without a launch.
+    rides = any(s in stored and sizes.hint(type_of(s).numel) == count for s in recipe.sources)
+    if shrinks and (rides or len(demands) > 1):
+        return True
+    if recipe.instructions > (_MOST_REPEATED if len(demands) > 1 else _MOST_INLINED):
+        return True
+    repeats = (sum(demands) - count) * recipe.instructions * SECONDS_PER_INSTRUCTION
+    is_broadcast = max(demands, default=0) > count
+    return is_broadcast and repeats > (0 if rides else SECONDS_PER_LAUNCH)
+
+
+def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:
+    """For each op that uses the value, directly or through views, how often it reads it."""
+    found: list[int] = []
+    for user in users(value):
+        if isinstance(user, graph.ViewOp):
+            found += _demands(user.result, sizes)
+        elif isinstance(user, graph.AttentionOp):
+            keys = type_of(user.operands[1]).shape[-2]
+            found.append(sizes.hint(user.type.numel // user.type.shape[-1] * keys))
+        else:
+            found.append(sizes.hint(type_of(user.result if isinstance(user, core.MapOp) else value).numel))
+    return found

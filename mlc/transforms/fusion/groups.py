@@ -1,0 +1,168 @@
+"""Step two of fusion: which nodes share a kernel.
+
+A group runs over the positions `0 <= p < size`, and each member maps `p` to one of its elements.
+Two groups can merge when every value that passes between them is read at the very position that
+computes it, if need be after renumbering the positions of one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, graph, indexing
+from mlc.dialects.expr import Size
+from mlc.dialects.types import type_of
+from mlc.transforms.fusion.nodes import Node, Nodes, Read
+
+_MOST_BUFFERS = 400
+"""Keeps a kernel's parameters under 4 KB."""
+_MOST_EPILOGUE_BUFFERS = 20
+"""An epilogue shares its registers with the accumulators."""
+_MOST_MATMULS = 3
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[Node]
+    position: int
+    """Its place in the order of execution."""
+    size: Size
+    columns: Size | None
+    """The length of the rows that it reduces: `p` is `row*columns + column`."""
+    anchors: list[Node]
+    """Its matmuls, or its attention."""
+    is_closed: bool
+    buffers: set[SSAValue]
+    inputs: dict[Group, list[tuple[Node, Read]]] = field(default_factory=dict)
+    users: dict[Group, None] = field(default_factory=dict)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.columns is None and not self.anchors
+
+
+def group_nodes(nodes: Nodes) -> list[Group]:
+    """Visits each node once, and merges it with its neighbours, the latest first."""
+    return _Grouper(nodes).run()
+
+
+class _Grouper:
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+        self.producers: dict[SSAValue, Node] = {}
+        self.groups: dict[Node, Group] = {}
+        self.siblings: dict[Hashable, Node] = {}
+
+    def run(self) -> list[Group]:
+        for node in self.nodes.nodes:
+            group = self.start_group(node)
+            if isinstance(node.op, graph.MatmulOp):
+                self.join_sibling(node, group)
+                continue
+            neighbours = sorted(group.inputs, key=lambda other: -other.position)
+            for member in [other.members[0] for other in neighbours]:
+                pair = sorted((self.groups[member], self.groups[node]), key=lambda g: g.position)
+                self.try_merge(*pair)
+        return sorted(set(self.groups.values()), key=lambda group: group.position)
+
+    def start_group(self, node: Node) -> Group:
+        op = node.op
+        reduced = op.dims if isinstance(op, graph.ReduceOp) else None
+        group = Group(
+            members=[node],
+            position=node.number,
+            size=expr.product(node.domain),
+            columns=None if reduced is None else expr.product(node.domain[d] for d in reduced),
+            anchors=[node] if isinstance(op, graph.MatmulOp | graph.AttentionOp) else [],
+            is_closed=isinstance(op, core.ExternOp | graph.AssignOp),
+            buffers={*op.results, *(read.value for read in node.reads)},
+        )
+        for read in node.reads:
+            root = self.nodes.places[read.value].root
+            if producer := self.producers.get(root):
+                direct = root is read.value and not isinstance(producer.op, graph.ScatterOp)
+                link = Read(root, read.index if direct else None)
+                group.inputs.setdefault(self.groups[producer], []).append((node, link))
+                self.groups[producer].users[group] = None
+        self.groups[node] = group
+        self.producers.update(dict.fromkeys(op.results, node))
+        return group
+
+    def join_sibling(self, node: Node, group: Group) -> None:
+        """Matmuls with one left operand, and right operands laid out alike, run side by side."""
+        left, right = (self.nodes.places.get(x) or self.nodes.window(x) for x in node.op.operands)
+        assert right is not None
+        key = (left, type_of(node.op.operands[0]), node.domain, right.strides)
+        if sibling := self.siblings.get(key):
+            first = self.groups[sibling]
+            if len(first.anchors) < _MOST_MATMULS and first not in group.inputs:
+                self.merge_if_ordered(first, group)
+        self.siblings[key] = node
+
+    def try_merge(self, first: Group, second: Group) -> None:
+        if first is second or first.is_closed or second.is_closed or first not in second.inputs:
+            return
+        links: list[tuple[Size, Size]] = []
+        for reader, (value, index) in second.inputs[first]:
+            if index is None:
+                return
+            shape = type_of(value).shape
+            written = indexing.flatten(self.producers[value].result_index, shape)
+            links.append((written, indexing.flatten(indexing.compose(index, reader.index), shape)))
+        count = type_of(second.inputs[first][0][1].value).numel
+        written, read = links[0]
+        is_reduction = not (first.anchors or second.anchors) and first.columns == second.columns
+        if not (first.is_pointwise or second.is_pointwise or is_reduction):
+            return
+        if first.size == second.size and all(a == b for a, b in links):
+            self.merge_if_ordered(first, second)
+        elif count == second.size and (unread := indexing.invert(read, "p", count)) is not None:
+            if second.is_pointwise:
+                moved, renumbering = second, _at(unread, written)
+                aligned = all(a == _at(b, renumbering) for a, b in links)
+            elif first.is_pointwise and (unwritten := indexing.invert(written, "p", count)) is not None:
+                moved, renumbering = first, _at(unwritten, read)
+                aligned = all(_at(a, renumbering) == b for a, b in links)
+            else:
+                return
+            if aligned:
+                self.merge_if_ordered(first, second, (moved, renumbering))
+
+    def merge_if_ordered(
+        self, first: Group, second: Group, renumber: tuple[Group, Size] | None = None
+    ) -> None:
+        """Merges `second` into `first`, unless a third group has to run between them."""
+        has_anchor = first.anchors or second.anchors
+        limit = _MOST_EPILOGUE_BUFFERS if has_anchor else _MOST_BUFFERS
+        if len(first.buffers) + len(second.buffers - first.buffers) > limit:
+            return
+        if any(other.position > first.position for other in second.inputs):
+            if any(user.position < second.position for user in first.users):
+                return
+            first.position = second.position
+        if renumber:
+            moved, renumbering = renumber
+            for member in moved.members:
+                member.index = tuple(_at(i, renumbering) for i in member.index)
+            first.size = (second if moved is first else first).size
+        first.columns = first.columns or second.columns
+        first.members += second.members
+        first.anchors += second.anchors
+        first.buffers |= second.buffers
+        self.groups.update(dict.fromkeys(second.members, first))
+        first.users.pop(second, None)
+        second.inputs.pop(first, None)
+        for source, links in second.inputs.items():
+            first.inputs.setdefault(source, []).extend(links)
+            del source.users[second]
+            source.users[first] = None
+        for user in second.users:
+            user.inputs.setdefault(first, []).extend(user.inputs.pop(second))
+            first.users[user] = None
+
+
+def _at(value: Size, position: Size) -> Size:
+    return expr.substitute(value, {"p": position})

@@ -1,0 +1,281 @@
+"""Step one of fusion: which values are computed once, and in what layout.
+
+Such a value is a *node*. Every other value is computed again, inline, by each node that needs it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from mlc.dialects import core, expr, graph, indexing
+from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.op import Op
+from mlc.dialects.types import TensorType, tensor, type_of
+from mlc.transforms.fusion.costs import stored_values
+from mlc.transforms.rewriting import through_views
+
+
+class Place(NamedTuple):
+    """Where a value lies: in the memory of `root`."""
+
+    root: SSAValue
+    strides: Shape
+    start: Size = 0
+
+    def address(self, index: Index) -> Size:
+        return self.start + indexing.offset(index, self.strides)
+
+
+class Read(NamedTuple):
+    """A node's use of a value in memory. Without an index, no register can stand in for it."""
+
+    value: SSAValue
+    index: Index | None
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    number: int
+    domain: Shape
+    """What it runs over: a reduction's operand, a scatter's values, or else its result."""
+    reads: list[Read] = field(default_factory=list)
+    order: tuple[int, ...] = ()
+    """The dimensions of the domain, from the slowest to the fastest."""
+    index: Index = ()
+    """The element of the domain that position `p` of its kernel computes."""
+
+    @property
+    def result_index(self) -> Index:
+        dims = self.op.dims if isinstance(self.op, graph.ReduceOp) else ()
+        return tuple(0 if dim in dims else i for dim, i in enumerate(self.index))
+
+
+def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound, ...]]]:
+    """The elements that the op reads for the one at `index`, and when it reads each."""
+    match op:
+        case graph.ViewOp():
+            return [(op.source, indexing.compose(op.index, index), ())]
+        case graph.PadOp():
+            inner = indexing.compose(op.index, index)
+            bounds = list(map(Bound, inner, type_of(op.source).shape))
+            return [(op.source, inner, indexing.unproved(bounds))]
+        case graph.ConcatOp():
+            parts, position = [], index[op.dim]
+            for part in op.operands:
+                size = type_of(part).shape[op.dim]
+                inner = (*index[: op.dim], position, *index[op.dim + 1 :])
+                parts.append((part, inner, indexing.unproved([Bound(position, size)])))
+                position -= size
+            return parts
+    # The first operand of these is addressed, or written, and not simply read.
+    skipped = isinstance(op, graph.GatherOp | graph.ScatterOp | graph.AssignOp)
+    operands = op.operands[3:] if isinstance(op, graph.AttentionOp) else op.operands[skipped:]
+    return [(x, indexing.broadcast(index, type_of(x).shape), ()) for x in operands]
+
+
+class Nodes:
+    """The nodes of a function, in order. Adds the copies that operands and updates need."""
+
+    def __init__(self, function: core.FuncOp, sizes: core.Sizes) -> None:
+        self.sizes = sizes
+        self.nodes: list[Node] = []
+        self.places: dict[SSAValue, Place] = {}
+        self._copies: dict[tuple[SSAValue, Shape], SSAValue] = {}
+        ops = list(core.ops_of(function.body))
+        self._assignments = {op.operands[0]: op for op in ops if isinstance(op, graph.AssignOp)}
+        for argument in function.body.args:
+            if isinstance(argument.type, TensorType):
+                self.places[argument] = Place(argument, argument.type.strides)
+        stored = stored_values(ops, sizes)
+        for op in ops:
+            if isinstance(op, core.StridedOp):
+                root, _, start = self.places[self._in_memory(op, 0)]
+                self.places[op.result] = Place(root, op.type.strides, start + op.offset)
+            elif isinstance(op, core.ReturnOp):
+                for number, operand in enumerate(op.operands):
+                    if isinstance(operand.type, TensorType):
+                        self._in_memory(op, number)
+            elif isinstance(op, core.ExternOp) or (op.results and op.result in stored):
+                self._add(op)
+        self._add_assignments()
+
+    def buffer_type(self, root: SSAValue) -> TensorType:
+        return tensor(type_of(root).dtype, type_of(root).shape, self.places[root].strides)
+
+    def window(self, value: SSAValue) -> Place | None:
+        """A view of something in memory, as a place of its own, if strides can express it."""
+        source, index = through_views(value)
+        place = self.places.get(source)
+        strided = place and indexing.as_strides(place.address(index), type_of(value).shape)
+        return Place(place.root, *strided) if place and strided else None
+
+    def _in_memory(self, op: Op, number: int) -> SSAValue:
+        """Makes an operand something that lies in memory under its own type."""
+        value = op.operands[number]
+        place = self.places.get(value)
+        if place is None or place.strides != type_of(value).strides:
+            op.operands[number] = self._copy(op, value, type_of(value).strides)
+        return op.operands[number]
+
+    def _copy(self, before: Op, value: SSAValue, strides: Shape, shared: bool = False) -> SSAValue:
+        if shared and (value, strides) in self._copies:
+            return self._copies[value, strides]
+        copy = Builder(before).materialize(value, strides)
+        assert isinstance(copy.owner, Op)
+        self._add(copy.owner)
+        if shared:
+            self._copies[value, strides] = copy
+        return copy
+
+    def _add(self, op: Op) -> None:
+        reads: list[Read] = []
+        domain = op.type.shape if op.results else ()
+        if isinstance(op, core.ExternOp | graph.MatmulOp | graph.AttentionOp):
+            reads = [Read(self._operand_window(op, i).root, None) for i in _window_operands(op)]
+        elif isinstance(op, graph.ScatterOp | graph.AssignOp):
+            domain = type_of(op.operands[1]).shape
+            if isinstance(op, graph.ScatterOp) and not self._may_overwrite(op):
+                op.operands[0] = self._copy(op, op.source, indexing.dense_strides(op.type.shape))
+            reads = [Read(op.operands[0], None)]
+        elif isinstance(op, graph.ReduceOp):
+            domain = type_of(op.operands[0]).shape
+        if isinstance(op, graph.AttentionOp):
+            scores = (*domain[:-1], type_of(op.operands[1]).shape[-2])
+            reads += [Read(read.value, None) for read in self._reads(op, scores)]
+        elif not isinstance(op, core.ExternOp | graph.MatmulOp):
+            reads += self._reads(op, domain)
+        node = Node(op, len(self.nodes), domain, reads)
+        node.order = self._order(node)
+        node.index = indexing.unflatten(expr.index("p", expr.product(domain)), domain, node.order)
+        self.nodes.append(node)
+        for result in op.results:
+            if isinstance(op, graph.MaterializeOp | core.ExternOp):
+                strides = type_of(result).strides
+            elif isinstance(op, graph.ScatterOp):
+                strides = self.places[op.source].strides
+            else:
+                strides = indexing.dense_strides(op.type.shape, node.order)
+            self.places[result] = Place(result, strides)
+
+    def _may_overwrite(self, op: graph.ScatterOp) -> bool:
+        """Whether the destination is an argument that only becomes the scatter's result."""
+        assignment = self._assignments.get(op.source)
+        if assignment is None or assignment.operands[1] is not op.result:
+            return False
+        if sum(1 for _ in op.source.uses) != 2:
+            return False
+        del self._assignments[op.source]
+        return True
+
+    def _add_assignments(self) -> None:
+        """They come last, and one that depends on an assigned argument goes through a copy."""
+        for op in self._assignments.values():
+            target = type_of(op.operands[0])
+            roots = {self.places[read.value].root for read in self._reads(op, target.shape)}
+            if not roots.isdisjoint(self._assignments):
+                op.operands[1] = self._copy(op, op.operands[1], indexing.dense_strides(target.shape))
+        for op in self._assignments.values():
+            self._add(op)
+
+    def _reads(self, root: Op, domain: Shape) -> list[Read]:
+        found: dict[Read, None] = {}
+        seen: set[tuple[SSAValue, Index, bool]] = set()
+        pending = [(root, indexing.identity(domain), False)]
+        while pending:
+            op, index, guarded = pending.pop()
+            if isinstance(op, graph.GatherOp):
+                found[Read(through_views(op.source)[0], None)] = None
+            for value, inner, guards in operands_at(op, index):
+                key = (value, inner, guarded or bool(guards))
+                if value in self.places:
+                    found[Read(value, None if key[2] else inner)] = None
+                elif key not in seen and isinstance(value.owner, Op):
+                    seen.add(key)
+                    pending.append((value.owner, inner, key[2]))
+        return list(found)
+
+    def _order(self, node: Node) -> tuple[int, ...]:
+        """Follows the memory order of the result if that is fixed, and else of the widest read."""
+        op, whole = node.op, indexing.identity(node.domain)
+        if isinstance(op, graph.MaterializeOp | graph.AssignOp):
+            addresses = [indexing.offset(whole, type_of((op.results or op.operands)[0]).strides)]
+        else:
+            reads = [read for read in node.reads if read.index is not None]
+            addresses = [self.places[value].address(index or ()) for value, index in reads]
+            addresses = addresses or self._guarded_addresses(op, whole)
+        steps = max((self._steps(a, len(whole)) for a in addresses), key=_breadth, default=None)
+        dims = range(len(whole))
+        varying = [dim for dim in dims if node.domain[dim] != 1]
+        if steps and all(steps[dim] for dim in varying):
+            dims = sorted(dims, key=lambda dim: -steps[dim] if dim in varying else -(2**62))
+        reduced = op.dims if isinstance(op, graph.ReduceOp) else ()
+        return tuple(sorted(dims, key=lambda dim: dim in reduced))
+
+    def _guarded_addresses(self, op: Op, index: Index) -> list[Size]:
+        """For a node that reads only through padding, as a pooling does."""
+        while not isinstance(op, core.ExternOp | graph.MatmulOp | graph.AttentionOp):
+            operands = operands_at(op, index)
+            if not operands:
+                break
+            value, index, _ = operands[0]
+            if value in self.places:
+                return [self.places[value].address(index)]
+            assert isinstance(value.owner, Op)
+            op = value.owner
+        return []
+
+    def _steps(self, address: Size, rank: int) -> list[int]:
+        """How far the address moves for a step along each dimension."""
+        names = indexing.dim_names(rank)
+        origin = self.sizes.hints | dict.fromkeys(names, 0)
+        start = expr.evaluate(address, origin)
+        return [abs(expr.evaluate(address, origin | {name: 1}) - start) for name in names]
+
+    def _operand_window(self, op: Op, number: int) -> Place:
+        """Copies an operand that strides, or the tensor cores' loads, cannot reach."""
+        value = op.operands[number]
+        shape, dtype = type_of(value).shape, type_of(value).dtype
+        place = self.places.get(value) or self.window(value)
+        if isinstance(op, core.ExternOp):
+            strides = indexing.dense_strides(shape)
+            is_fit = place is not None
+        else:
+            unit = 16 // dtype.size
+            by_columns = isinstance(op, graph.MatmulOp) and place and place.strides[-2] == 1
+            outer, inner = (-1, -2) if by_columns and place and place.strides[-1] != 1 else (-2, -1)
+            is_fit = place is not None and _suits_tma(place, shape, outer, inner, unit)
+            padded = list(shape)
+            padded[inner] = expr.round_up(shape[inner], unit)
+            order = (*range(len(shape) - 2), len(shape) + outer, len(shape) + inner)
+            strides = indexing.dense_strides(tuple(padded), order)
+        if not is_fit:
+            op.operands[number] = self._copy(op, value, strides, shared=True)
+            place = self.places[op.operands[number]]
+        assert place is not None
+        return place
+
+
+def _window_operands(op: Op) -> range:
+    return range(3 if isinstance(op, graph.AttentionOp) else len(op.operands))
+
+
+def _breadth(steps: list[int]) -> int:
+    return sum(map(bool, steps))
+
+
+def _suits_tma(place: Place, shape: Shape, outer: int, inner: int, unit: int) -> bool:
+    """Rows must be contiguous, and start at multiples of 16 bytes."""
+    strides = [stride for size, stride in zip(shape, place.strides) if size != 1]
+    others = [place.start, *(stride for stride in strides if stride != 1)]
+    return (
+        place.strides[inner] == 1
+        and strides.count(1) <= 1
+        and (place.strides[outer] != 0 or shape[outer] == 1)
+        and all(value % unit == 0 for value in others)
+    )

@@ -1,0 +1,137 @@
+"""Leaves only matmuls, convolutions and attentions that the target has a kernel for."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, expr, graph, indexing
+from mlc.dialects.builder import Builder
+from mlc.dialects.indexing import Shape
+from mlc.dialects.op import Op
+from mlc.dialects.types import TensorType, tensor, type_of
+from mlc.targets import target_of
+from mlc.transforms.rewriting import rewrite
+from mlc.transforms.simplify import constant_of, simplified
+
+
+@dataclass(frozen=True)
+class Legalize(ModulePass):
+    """Makes a product with a vector a reduction, and sends what has no kernel to the vendor."""
+
+    name = "legalize"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op)
+
+        def legal(op: Op, build: Builder) -> SSAValue | None:
+            match op:
+                case graph.MatmulOp() if 1 in (*op.type.shape[-2:], type_of(op.operands[0]).shape[-1]):
+                    return _matmul_as_reduction(op, build)
+                case graph.MatmulOp() if not target.has_kernel(op):
+                    return _vendor_matmul(op, build)
+                case graph.ConvolutionOp() if not target.has_kernel(op):
+                    return _vendor_convolution(op, build)
+                case graph.AttentionOp() if not target.has_kernel(op):
+                    return _vendor_attention(op, build) or _spelled_out_attention(op, build)
+            return simplified(op, build)
+
+        rewrite(op, legal)
+
+
+def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:
+    a, b = op.operands
+    shape = (*op.type.shape, type_of(a).shape[-1])
+    *batch, m, n, k = indexing.identity(shape)
+    terms = build.map("mul", build.view(a, (*batch, m, k), shape), build.view(b, (*batch, k, n), shape))
+    return build.reshape(build.reduce("sum", terms, [len(shape) - 1], op.type.dtype), op.type.shape)
+
+
+def _vendor(build: Builder, name: str, result: TensorType, *args: Any, **kwargs: Any) -> SSAValue:
+    operands = [arg for arg in args if isinstance(arg, SSAValue)]
+    literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
+    call = core.ExternOp(
+        operands, result, operator=f"aten.{name}.default", args=literals, kwargs=kwargs or None, vendor=True
+    )
+    return build.add(call).result
+
+
+def _vendor_matmul(op: graph.MatmulOp, build: Builder) -> SSAValue:
+    shape = op.type.shape
+    batch = (expr.product(shape[:-2]),) if shape[:-2] else ()
+    a, b = (build.reshape(x, (*batch, *type_of(x).shape[-2:])) for x in op.operands)
+    result = tensor(type_of(a).dtype, (*batch, *shape[-2:]))
+    product = _vendor(build, "bmm" if batch else "mm", result, a, b)
+    return build.cast(build.reshape(product, shape), op.type.dtype)
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return indexing.dense_strides(shape, (0, *range(2, len(shape)), 1) if len(shape) > 3 else None)
+
+
+def _vendor_convolution(op: graph.ConvolutionOp, build: Builder) -> SSAValue:
+    image, weight = op.operands
+    result = tensor(op.type.dtype, op.type.shape, _channels_last(op.type.shape))
+    steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
+    return _vendor(build, "convolution", result, image, weight, None, *steps)
+
+
+def _vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
+    """Covers the regions that PyTorch's own attention can express: none, or one mask."""
+    q, k, v, *masks = op.operands
+    last, arguments = op.modified_score.owner, list(op.body.args)
+    if op.has_modifier:
+        if not isinstance(last, core.MapOp) or len(masks) != 1 or op.causal:
+            return None
+        adds = last.function == "add" and list(last.operands) == arguments
+        hides = last.function == "where" and list(last.operands[:2]) == arguments[::-1]
+        if not (adds or (hides and constant_of(last.operands[2]) == -math.inf)):
+            return None
+    if not op.zero_masked_rows:
+        return None
+    shape = op.type.shape
+    rank = len(shape)
+    # The fused kernels of the vendor put the heads inside the sequence.
+    strides = indexing.dense_strides(shape, (*range(rank - 3), rank - 2, rank - 3, rank - 1))
+    return _vendor(
+        build,
+        "scaled_dot_product_attention",
+        tensor(op.type.dtype, shape, strides),
+        *(q, k, v, masks[0] if op.has_modifier else None, 0.0, op.causal),
+        scale=op.scale,
+        enable_gqa=type_of(k).shape[-3] != shape[-3],
+    )
+
+
+def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> SSAValue:
+    q, k, v, *extras = op.operands
+    dtype, batch = op.type.dtype, op.type.shape[:-2]
+
+    def for_each_head(x: SSAValue) -> SSAValue:
+        shape = (*batch, *type_of(x).shape[-2:])
+        *outer, head, row, column = indexing.identity(shape)
+        shared = head // (batch[-1] // type_of(x).shape[-3])
+        return build.view(x, (*outer, shared, row, column), shape)
+
+    scores = build.matmul(q, build.transpose(for_each_head(k)), dtype.widened)
+    shape = type_of(scores).shape
+    values = dict[SSAValue, SSAValue](zip(op.body.args, [build.map("mul", scores, op.scale), *extras]))
+    for step in core.ops_of(op.body):
+        if step.results:
+            result = tensor(step.type.dtype, shape)
+            copy = type(step)([values[x] for x in step.operands], result, **step.literals)
+            values[step.result] = build.add(copy).result
+    scores, last = build.expand(values[op.modified_score], shape), [len(shape) - 1]
+    if op.causal:
+        *_, m, n = indexing.identity(shape)
+        scores = build.map("where", build.map("ge", build.index(m - n, shape), 0), scores, -math.inf)
+    top = build.reduce("max", scores, last)
+    powers = build.map("exp", build.map("sub", scores, top))
+    weights = build.map("div", powers, build.reduce("sum", powers, last))
+    if op.zero_masked_rows:
+        weights = build.map("where", build.map("eq", top, -math.inf), 0, weights)
+    return build.matmul(build.cast(weights, dtype), for_each_head(v), dtype)

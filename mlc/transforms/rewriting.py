@@ -1,0 +1,91 @@
+"""Tools for passes that rewrite the graph level."""
+
+from collections.abc import Callable, Hashable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from mlc.dialects import core, graph, indexing
+from mlc.dialects.builder import Builder, erase
+from mlc.dialects.indexing import Index
+from mlc.dialects.op import Op
+from mlc.dialects.types import type_of
+
+Rule = Callable[[Op, Builder], SSAValue | None]
+"""Returns the value that replaces the op's result, or `None` to keep the op."""
+
+_PURE = (
+    core.ConstantOp,
+    core.IndexOp,
+    core.WithinOp,
+    core.MapOp,
+    core.StridedOp,
+    graph.IndexedOp,
+    graph.ConcatOp,
+    graph.ReduceOp,
+    graph.MatmulOp,
+    graph.ConvolutionOp,
+    graph.AttentionOp,
+)
+
+
+def rewrite(module: ModuleOp, rule: Rule) -> None:
+    """Applies `rule` to each op in order, and to the ops that it makes.
+
+    Equal ops are merged and unused ones erased along the way, so that use counts stay true.
+    """
+    for function in core.functions(module):
+        _rewrite_block(function.body, rule)
+
+
+def identity_key(op: Op) -> Hashable:
+    """Equal for ops that compute the same. `repr` keeps 0.0 apart from -0.0 and from 0."""
+    return type(op), tuple(op.operands), op.result_types, repr(sorted(op.literals.items()))
+
+
+def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue, Index]:
+    """The value that `value` is a view of, and where in it the element at `index` lies."""
+    if index is None:
+        index = indexing.identity(type_of(value).shape)
+    while isinstance(view := value.owner, graph.ViewOp):
+        value, index = view.source, indexing.compose(view.index, index)
+    return value, index
+
+
+def _rewrite_block(block: Block, rule: Rule) -> None:
+    for op in reversed(list(block.ops)):
+        _erase_unused(op)
+    seen: dict[Hashable, Op] = {}
+    op = block.first_op
+    while op is not None:
+        assert isinstance(op, Op)
+        previous, following = op.prev_op, op.next_op
+        if isinstance(op, graph.AttentionOp):
+            _rewrite_block(op.body, rule)
+        value = rule(op, Builder(op))
+        if value is None and isinstance(op, _PURE) and not op.regions:
+            twin = seen.get(key := identity_key(op))
+            if twin is not None and twin is not op and twin.parent is not None:
+                value = twin.result
+            else:
+                seen[key] = op
+        made = []
+        while (last := (made[-1] if made else op).prev_op) is not previous:
+            made.append(last)
+        if value is not None:
+            op.result.replace_all_uses_with(value)
+            _erase_unused(op)
+        for new in made:
+            _erase_unused(new)
+        kept = [new for new in made if new.parent is not None]
+        op = kept[-1] if kept else following
+
+
+def _erase_unused(first: Operation) -> None:
+    pending = [first]
+    while pending:
+        op = pending.pop()
+        removable = isinstance(op, (*_PURE, graph.MaterializeOp)) and op.parent is not None
+        if removable and op.results[0].first_use is None:
+            pending += [x.owner for x in op.operands if isinstance(x.owner, Operation)]
+            erase(op)

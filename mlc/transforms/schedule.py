@@ -1,0 +1,23 @@
+"""Chooses how each kernel is cut into tiles and threads."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mlc.dialects import fused
+from mlc.targets import target_of
+
+
+@dataclass(frozen=True)
+class Schedule(ModulePass):
+    """Gives the target's schedule to each kernel that has none, so one written by hand stays."""
+
+    name = "schedule"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op)
+        for kernel in op.ops:
+            if isinstance(kernel, fused.KernelOp) and kernel.schedule is None:
+                kernel.schedule = target.schedules(kernel)[0]

@@ -1,0 +1,219 @@
+"""Folds that never change a value, apart from one noted division."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, expr, graph, indexing, scalar
+from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Index, identity
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, TensorType, tensor, type_of
+from mlc.transforms.rewriting import rewrite, through_views
+
+
+@dataclass(frozen=True)
+class Simplify(ModulePass):
+    """Composes views, folds casts and index arithmetic, and removes repeated and unused ops."""
+
+    name = "simplify"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite(op, simplified)
+
+
+def simplified(op: Op, build: Builder) -> SSAValue | None:
+    if isinstance(op, graph.MaterializeOp | core.ConstantOp | core.StridedOp | core.ExternOp):
+        return None
+    if op.dialect_name() not in ("mlc", "graph") or not op.results:
+        return None
+    if isinstance(op.result.type, TensorType) and op.type.numel == 0:
+        return build.constant(0, op.type.dtype, op.type.shape)
+    match op:
+        case graph.ViewOp():
+            return _view(op, build)
+        case graph.PadOp() if 0 in type_of(op.source).shape:
+            return build.constant(op.fill, op.type.dtype, op.type.shape)
+        case graph.PadOp() | graph.GatherOp():
+            return _as_view(op, build)
+        case core.MapOp():
+            for fold in (_cast, _skip_widening, _indices, _identities, _narrow):
+                if (value := fold(op, build)) is not None:
+                    return value
+        case graph.ReduceOp():
+            return _reduce(op, build)
+        case graph.MatmulOp() | graph.AttentionOp() if 0 in type_of(op.operands[1]).shape[-2:-1]:
+            return build.constant(0, op.type.dtype, op.type.shape)
+    return None
+
+
+def constant_of(value: SSAValue) -> float | None:
+    return value.owner.exact if isinstance(value.owner, core.ConstantOp) else None
+
+
+def _view(op: graph.ViewOp, build: Builder) -> SSAValue | None:
+    shape = op.type.shape
+    source, index = through_views(op.result)
+    match producer := source.owner:
+        case core.ConstantOp():
+            return build.constant(producer.value, op.type.dtype, shape)
+        case core.IndexOp():
+            return build.index(indexing.at(producer.value, index), shape)
+    is_identity = shape == type_of(source).shape and index == identity(shape)
+    return build.view(source, index, shape) if is_identity or source is not op.source else None
+
+
+def _as_view(op: graph.IndexedOp, build: Builder) -> SSAValue | None:
+    """A pad or a gather whose index is known to stay inside the source."""
+    whole = identity(op.type.shape)
+    lookups = [_as_index(lookup, whole) for lookup in op.operands[1:]]
+    known = {f"i{number}": value for number, value in enumerate(lookups) if value is not None}
+    index = tuple(expr.substitute(i, known) for i in indexing.compose(op.index, whole))
+    if len(known) == len(lookups) and all(map(expr.within, index, type_of(op.source).shape)):
+        return build.view(op.source, index, op.type.shape)
+    return None
+
+
+def _as_index(value: SSAValue, index: Index) -> Size | None:
+    """An i64 operand as an expression of the position in the result."""
+    producer = value.owner
+    if isinstance(producer, core.IndexOp):
+        return indexing.at(producer.value, indexing.broadcast(index, producer.type.shape))
+    is_integer = isinstance(producer, core.ConstantOp) and producer.type.dtype is DType.i64
+    # Large constants stay out, so that index arithmetic cannot overflow.
+    return int(producer.exact) if is_integer and abs(producer.exact) < 2**31 else None  # pyright: ignore
+
+
+def _widened_from(value: SSAValue) -> SSAValue:
+    """The narrower float that `value` holds exactly, or else `value`."""
+    cast = value.owner
+    if isinstance(cast, core.MapOp) and cast.function == "cast" and cast.type.dtype.is_float:
+        source = type_of(cast.operands[0])
+        is_exact = source.dtype.is_float and source.dtype.size < cast.type.dtype.size
+        if is_exact and source.shape == cast.type.shape:
+            return cast.operands[0]
+    return value
+
+
+def _cast(op: core.MapOp, build: Builder) -> SSAValue | None:
+    if op.function != "cast":
+        return None
+    source, dtype = _widened_from(op.operands[0]), op.type.dtype
+    constant = constant_of(source)
+    if constant is not None and (dtype.is_float or math.isfinite(constant)):
+        return build.constant(constant, dtype, op.type.shape)
+    if source is not op.operands[0] or type_of(source).dtype is dtype:
+        return build.expand(build.cast(source, dtype), op.type.shape)
+    # An op that computes in fp32 can do the rounding itself.
+    producer = source.owner
+    if not (dtype.is_half and type_of(source) == tensor(DType.f32, op.type.shape)):
+        return None
+    match producer:
+        case core.MapOp() if producer.function != "cast" and producer.compute_type is DType.f32:
+            rounds = True
+        case graph.ReduceOp() | graph.MatmulOp():
+            rounds = type_of(producer.operands[0]).dtype is dtype
+        case _:
+            return None
+    if rounds and source.has_one_use():
+        return build.add(type(producer)(producer.operands, op.type, **producer.literals)).result
+    return None
+
+
+def _skip_widening(op: core.MapOp, build: Builder) -> SSAValue | None:
+    operands = [_widened_from(operand) for operand in op.operands]
+    if op.function == "cast" or operands == list(op.operands):
+        return None
+    dtypes = [type_of(operand).dtype for operand in operands]
+    if scalar.compute_type(op.function, dtypes, op.type.dtype) is not op.compute_type:
+        return None
+    return build.add(core.MapOp(operands, op.type, function=op.function)).result
+
+
+def _indices(op: core.MapOp, build: Builder) -> SSAValue | None:
+    """Arithmetic on positions, as masks and position ids have it."""
+    shape = op.type.shape
+    values = [_as_index(operand, identity(shape)) for operand in op.operands]
+    if len(values) != 2 or values[0] is None or values[1] is None:
+        return None
+    a, b = values[0], values[1]
+    if op.function in ("add", "sub", "mul"):
+        result = getattr(operator, op.function)(a, b)
+        is_small = all(isinstance(n, int) and abs(n) < 2**31 for n in expr.limits(result))
+        return build.index(result, shape) if is_small or 0 in (a, b) else None
+    margin = {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}.get(op.function)
+    if margin is not None and (expr.non_negative(margin) or expr.non_negative(-margin - 1)):
+        return build.constant(expr.non_negative(margin), DType.i1, shape)
+    return None
+
+
+def _identities(op: core.MapOp, build: Builder) -> SSAValue | None:
+    constants = [constant_of(operand) for operand in op.operands]
+    is_boolean = op.type.dtype is DType.i1
+    match op.function, *constants:
+        case ("where", bool(condition), _, _):
+            kept = op.operands[1 if condition else 2]
+        case ("add" | "sub" | "mul" | "maximum", float(a), float(b)) if math.isfinite(a + b):
+            value = max(a, b) if op.function == "maximum" else getattr(operator, op.function)(a, b)
+            return build.constant(op.compute_type.convert(value), op.type.dtype, op.type.shape)
+        case ("mul" | "div", _, 1):
+            kept = op.operands[0]
+        case ("bitwise_and", True, _) | ("bitwise_or", False, _) if is_boolean:
+            kept = op.operands[1]
+        case ("bitwise_and", _, True) | ("bitwise_or", _, False) if is_boolean:
+            kept = op.operands[0]
+        case ("div", _, float(divisor)) if 1e-30 < abs(divisor) < 1e30 and (
+            # The product differs by an fp32 ulp at most, which half precision does not show.
+            abs(math.frexp(divisor)[0]) == 0.5 or op.type.dtype.is_half
+        ):
+            operands = [op.operands[0], build.constant(1 / divisor, op.compute_type)]
+            return build.add(core.MapOp(operands, op.type, function="mul")).result
+        case _:
+            return None
+    return build.expand(build.cast(kept, op.type.dtype), op.type.shape)
+
+
+def _narrow(op: core.MapOp, build: Builder) -> SSAValue | None:
+    """Computes a value once, and not again along dimensions where nothing varies."""
+    operands = [_without_repeats(operand, build) for operand in op.operands]
+    shape = indexing.broadcast_shapes(type_of(operand).shape for operand in operands)
+    assert shape is not None
+    if shape == op.type.shape and operands == list(op.operands):
+        return None
+    narrow = core.MapOp(operands, tensor(op.type.dtype, shape), function=op.function)
+    return build.expand(build.add(narrow).result, op.type.shape)
+
+
+def _without_repeats(value: SSAValue, build: Builder) -> SSAValue:
+    shape = type_of(value).shape
+    if not shape:
+        return value
+    source, index = through_views(value)
+    match producer := source.owner:
+        case core.ConstantOp():
+            return build.constant(producer.value, producer.type.dtype)
+        case core.IndexOp():
+            used = expr.symbols(indexing.at(producer.value, index))
+        case _:
+            strides = type_of(source).strides if isinstance(source, BlockArgument) else index
+            used = {n for i, stride in zip(index, strides) if stride != 0 for n in expr.symbols(i)}
+    names = indexing.dim_names(len(shape))
+    narrow = tuple(size if name in used else 1 for name, size in zip(names, shape))
+    return build.view(value, identity(narrow), narrow)
+
+
+def _reduce(op: graph.ReduceOp, build: Builder) -> SSAValue | None:
+    source, dtype = _widened_from(op.operands[0]), op.type.dtype
+    if type_of(source).numel == 0:
+        return build.constant(scalar.reduction_identity(op.kind, dtype), dtype, op.type.shape)
+    if type_of(source).shape == op.type.shape:
+        return build.cast(source, dtype)
+    if source is not op.operands[0] and type_of(source).dtype.widened is dtype.widened:
+        return build.reduce(op.kind, source, op.dims, dtype)
+    return None

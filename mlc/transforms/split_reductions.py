@@ -1,0 +1,56 @@
+"""Spreads a reduction with few, long rows over the whole GPU."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, expr, graph, indexing, scalar
+from mlc.dialects.builder import Builder
+from mlc.dialects.op import Op
+from mlc.dialects.types import type_of
+from mlc.transforms.rewriting import rewrite
+
+_ELEMENTS_PER_BLOCK = 16384
+_COLUMNS_PER_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class SplitReductions(ModulePass):
+    """Reduces pieces of each row in one kernel, and the pieces' results in a second."""
+
+    name = "split-reductions"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        sizes, wanted_blocks = core.Sizes(op), 4 * core.config_of(op).multiprocessors
+
+        def split(op: Op, build: Builder) -> SSAValue | None:
+            if not isinstance(op, graph.ReduceOp):
+                return None
+            source = type_of(op.operands[0])
+            inner = expr.product(source.shape[max(op.dims, default=0) + 1 :])
+            # Where the kept dimensions are innermost, a block takes several rows to coalesce.
+            together = min(sizes.hint(inner), _COLUMNS_PER_BLOCK)
+            blocks = max(sizes.hint(op.type.numel) // max(together, 1), 1)
+            pieces = min(wanted_blocks, sizes.hint(source.numel) // _ELEMENTS_PER_BLOCK) // blocks
+            return _in_pieces(op, pieces, build) if pieces >= 4 else None
+
+        rewrite(op, split)
+
+
+def _in_pieces(op: graph.ReduceOp, pieces: int, build: Builder) -> SSAValue:
+    source = op.operands[0]
+    shape = type_of(source).shape
+    kept = [dim for dim in range(len(shape)) if dim not in op.dims]
+    rows = tuple(shape[dim] for dim in kept)
+    length = expr.product(shape[dim] for dim in op.dims)
+    flat = build.reshape(build.permute(source, [*kept, *op.dims]), (*rows, length))
+    piece = expr.round_up(expr.ceil_div(length, pieces), 64)
+    pieced = (expr.ceil_div(length, piece) if isinstance(piece, int) else pieces, *rows, piece)
+    number, *row, position = indexing.identity(pieced)
+    identity = scalar.reduction_identity(op.kind, type_of(source).dtype)
+    padded = build.pad(flat, (*row, number * piece + position), pieced, identity)
+    partial = build.reduce(op.kind, padded, [len(pieced) - 1])
+    return build.reshape(build.reduce(op.kind, partial, [0], op.type.dtype), op.type.shape)

@@ -1,0 +1,172 @@
+"""From the fused level to the tiled level."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import VerifyException
+
+from mlc.dialects import core, expr, fused, indexing, kernel, scalar, tiled
+from mlc.dialects.builder import Builder, erase
+from mlc.dialects.indexing import Bound, Shape
+from mlc.dialects.literals import expressions
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, tensor, type_of
+from mlc.errors import InvalidIRError
+
+Values = dict[SSAValue, SSAValue]
+
+
+@dataclass(frozen=True)
+class Tile(ModulePass):
+    """Widens each kernel's body to tiles, guards ragged edges, and loops over long rows."""
+
+    name = "tile"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for old in list(op.ops):
+            if isinstance(old, fused.KernelOp):
+                try:
+                    tiled.check_tile(old)
+                except VerifyException as error:
+                    raise InvalidIRError(f"@{old.symbol} {error}; run schedule before tile") from None
+                new = tiled.KernelOp(body=_Tiler(old).body(), **old.literals)
+                Builder(old).add(new)
+                erase(old)
+
+
+class _Tiler:
+    def __init__(self, source: fused.KernelOp) -> None:
+        assert source.schedule is not None
+        self.source = source
+        self.tile = source.schedule["tile"]
+        extents = source.extents
+        if isinstance(anchor := source.anchor, kernel.Attention):
+            extents["k"] = type_of(anchor.operands[1]).shape[-2]
+        self.is_reduction = isinstance(anchor, fused.ReduceOp)
+        steps = {**self.tile, "m": self.tile["m"] * tiled.cluster_size(source)}
+        self.edges = {
+            name: Bound(expr.symbol(name), extents[name])
+            for name in ("m", "n", "k")
+            if name in extents and extents[name] % steps[name] != 0
+        }
+
+    def body(self) -> Block:
+        block = Block(arg_types=self.source.body.arg_types)
+        for new, old in zip(block.args, self.source.body.args):
+            new.name_hint = old.name_hint
+        values: Values = dict(zip(self.source.body.args, block.args))
+        ops = list(core.ops_of(self.source.body))
+        if self.is_reduction and not expr.non_negative(self.tile["n"] - self.source.extents["n"]):
+            self.add_passes(ops, Builder(block), values)
+        else:
+            for op in ops:
+                self.widen(op, Builder(block), values)
+        return block
+
+    def add_passes(self, ops: list[Op], build: Builder, values: Values) -> None:
+        """One loop for each set of reductions that do not depend on one another."""
+        stages: dict[object, int] = {}
+        by_column: set[object] = set()
+        for op in ops:
+            waits = (stages.get(x.owner, 0) + isinstance(x.owner, fused.ReduceOp) for x in op.operands)
+            stages[op] = max(waits, default=0)
+            reads_columns = any(x.owner in by_column for x in op.operands)
+            if not isinstance(op, fused.ReduceOp) and ("n" in _names(op) or reads_columns):
+                by_column.add(op)
+        for stage in range(max(stages.values()) + 1):
+            wanted: list[Op] = []
+            for op in (op for op in ops if stages[op] == stage):
+                if isinstance(op, fused.ReduceOp) or (op in by_column and not op.results):
+                    wanted.append(op)
+                elif op not in by_column:
+                    self.widen(op, build, values)
+            needed = set[object](wanted)
+            for op in reversed(ops):
+                if op in needed:
+                    needed.update(x.owner for x in op.operands if x.owner in by_column)
+            if wanted:
+                self.add_loop([op for op in ops if op in needed], build, values)
+
+    def add_loop(self, ops: list[Op], build: Builder, values: Values) -> None:
+        reductions = [op for op in ops if isinstance(op, fused.ReduceOp)]
+        shape = (self.tile["m"], self.tile["n"])
+        starts = [build.constant(_identity(op), op.type.dtype.widened, shape) for op in reductions]
+        block = Block(arg_types=[start.type for start in starts])
+        inner, inside = Builder(block), dict(values)
+        for op in ops:
+            if op not in reductions:
+                self.widen(op, inner, inside)
+        totals = [
+            inner.map(scalar.REDUCTIONS[op.kind], total, self.terms(op, inner, inside))
+            for op, total in zip(reductions, block.args)
+        ]
+        inner.add(core.ReturnOp(totals))
+        loop = build.add(tiled.LoopOp(starts, block.arg_types, block))
+        for op, total in zip(reductions, loop.results):
+            values[op.result] = self.reduce(op, total, build)
+
+    def terms(self, op: fused.ReduceOp, build: Builder, values: Values) -> SSAValue:
+        """What a reduction combines: a tile of full width, neutral past the end of the row."""
+        value = values[op.operands[0]]
+        dtype, (rows, columns) = type_of(value).dtype, type_of(value).shape
+        if "n" in self.edges:
+            row = tensor(DType.i1, (1, self.tile["n"]))
+            inside = build.add(core.WithinOp((), row, bounds=[self.edges["n"]])).result
+            neutral = build.constant(_identity(op), dtype, (1, 1))
+            return build.map("where", inside, value, neutral, dtype=dtype)
+        if columns != self.tile["n"]:
+            spread = core.MapOp([value], tensor(dtype, (rows, self.tile["n"])), function="cast")
+            return build.add(spread).result
+        return value
+
+    def reduce(self, op: fused.ReduceOp, terms: SSAValue, build: Builder) -> SSAValue:
+        result = tensor(op.type.dtype, (type_of(terms).shape[0], 1))
+        return build.add(tiled.ReduceOp([terms], result, kind=op.kind)).result
+
+    def widen(self, op: Op, build: Builder, values: Values, columns: str = "n") -> None:
+        build.location = op.location
+        operands = [values[operand] for operand in op.operands]
+        whole = tensor(DType.f32, (self.tile["m"], self.tile["n"]))
+        if isinstance(op, fused.ReduceOp):
+            values[op.result] = self.reduce(op, self.terms(op, build, values), build)
+            return
+        if isinstance(op, fused.MatmulOp):
+            new = tiled.MatmulOp(operands, [whole] * len(op.results))
+        elif isinstance(op, fused.AttentionOp):
+            block = Block(arg_types=[tensor(DType.f32, (self.tile["m"], self.tile["k"]))])
+            values[op.body.args[0]] = block.args[0]
+            for inner in core.ops_of(op.body):
+                self.widen(inner, Builder(block), values, "k")
+            new = tiled.AttentionOp(operands, whole, block, **op.literals)
+        elif isinstance(op, core.StridedOp | core.ReturnOp):
+            new = type(op)(operands, op.result_types, **op.literals)
+        else:
+            new = self.elementwise(op, operands, columns)
+        values.update(zip(op.results, build.add(new).results))
+
+    def elementwise(self, op: Op, operands: list[SSAValue], columns: str) -> Op:
+        names = _names(op)
+        if isinstance(op, fused.StoreOp):
+            names |= {"m"} if self.is_reduction else {"m", "n"}
+        axes = ("m", columns)
+        own: Shape = tuple(self.tile[axis] if axis in names else 1 for axis in axes)
+        tiles = operands[1:] if isinstance(op, kernel.Access) else operands
+        shape = indexing.broadcast_shapes([own, *(type_of(x).shape for x in tiles)])
+        assert shape is not None
+        types = [tensor(type_of(result).dtype, shape) for result in op.results]
+        if not isinstance(op, kernel.Access):
+            return type(op)(operands, types, **op.literals)
+        edges = [self.edges[axis] for axis, size in zip(axes, shape) if size > 1 and axis in self.edges]
+        new = tiled.LoadOp if op.results else tiled.StoreOp
+        return new(operands, types, address=op.address, guards=(*op.guards, *edges), checks=op.checks)
+
+
+def _names(op: Op) -> set[str]:
+    return {name for found in expressions(tuple(op.literals.values())) for name in found.names}
+
+
+def _identity(op: fused.ReduceOp) -> float:
+    return scalar.reduction_identity(op.kind, op.type.dtype)
