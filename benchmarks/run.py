@@ -76,10 +76,12 @@ def kernel_times(step: Callable[[], object]) -> list[str]:
     events.sort(key=lambda event: event.time_range.end)
     totals, counts = Counter[str](), Counter[str]()
     for before, event in zip(events[-len(events) // 2 - 1 :], events[-len(events) // 2 :]):
-        totals[event.name] += event.time_range.end - max(before.time_range.end, event.time_range.start)
+        totals[event.name] += event.time_range.end - max(
+            before.time_range.end, event.time_range.start
+        )
         counts[event.name] += 1
     return [
-        f"    {total / 2:9.1f} us = {counts[name] / 2:3g} x {total / counts[name]:7.2f}  {name[:60]}"
+        f"{total / 2:13.1f} us = {counts[name] / 2:3g} x {total / counts[name]:7.2f}  {name[:60]}"
         for name, total in totals.most_common(40)
     ]
 
@@ -102,7 +104,11 @@ def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: 
                 if "tuned" in variant:
                     gpu.release()
             with gpu:
-                note = "" if workload.train or variant == "inductor" else accuracy_text(workload, model)
+                note = (
+                    ""
+                    if workload.train or variant == "inductor"
+                    else accuracy_text(workload, model)
+                )
                 torch.cuda.empty_cache()
         finally:
             ready.wait()
@@ -115,7 +121,9 @@ def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: 
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all inference")
     parser.add_argument("--with", dest="variants", nargs="+", default=["cuda"], choices=VARIANTS)
     parser.add_argument("--profile", action="store_true", help="list the time of each kernel")

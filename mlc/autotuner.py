@@ -1,11 +1,12 @@
 """Chooses schedules by timing the most promising ones on the GPU."""
 
-import json
 import os
 import statistics
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
@@ -14,10 +15,10 @@ from xdsl.ir import Block
 from mlc import debug, pipeline
 from mlc.collector import collector_paused
 from mlc.dialects import core, fused
+from mlc.dialects.expr import symbol
 from mlc.dialects.literals import Record, format_literal, freeze
 from mlc.dialects.text import print_module
 from mlc.dialects.types import SizeType, type_of
-from mlc.dialects.expr import symbol
 from mlc.runtime import caching
 from mlc.runtime.executable import Executable
 from mlc.runtime.kernels import arch_of
@@ -34,32 +35,42 @@ def tune(module: ModuleOp, device: torch.device) -> None:
     """Gives each unscheduled kernel its fastest schedule. Results are remembered on disk."""
     target = target_of(module)
     kernels = [op for op in module.ops if isinstance(op, fused.KernelOp) and op.schedule is None]
-    for number, kernel in enumerate(kernels):
+    for number, kernel in enumerate(kernels, 1):
         candidates = target.schedules(kernel)[:CANDIDATES]
-
-        def fastest(kernel: fused.KernelOp = kernel, candidates: list[Record] = candidates) -> int:
-            print(f"mlc: tuning kernel {number + 1} of {len(kernels)}, {kernel.symbol}", file=sys.stderr)  # noqa: B023
-            times = microseconds(kernel, candidates, device)
-            for time, schedule in sorted(zip(times, candidates), key=lambda pair: pair[0]):
-                debug.log(debug.TIMES, f"{time:9.2f} us  {format_literal(freeze(schedule))}")
-            # The cost model's choice stays unless another is faster by more than the noise.
-            return 0 if times[0] <= 1.01 * min(times) else times.index(min(times))
-
         if len(candidates) > 1:
             trial = print_module(_trial(kernel, candidates[0], 1))
             parts = (trial, repr(candidates), torch.cuda.get_device_name(device))
             key = caching.digest(*parts, *target.support_files().values())
-            path = caching.entry("tuning", f"{key}.json", lambda out: out.write_text(json.dumps(fastest())))
-            kernel.schedule = candidates[json.loads(path.read_text())]
+            measure = partial(
+                _record_fastest, kernel, candidates, device, f"{number} of {len(kernels)}"
+            )
+            kernel.schedule = candidates[int(caching.entry("tuning", key, measure).read_text())]
 
 
-def microseconds(kernel: fused.KernelOp, schedules: Sequence[Record], device: torch.device) -> list[float]:
+def _record_fastest(
+    kernel: fused.KernelOp, candidates: list[Record], device: torch.device, count: str, path: Path
+) -> None:
+    print(f"mlc: tuning kernel {count}, {kernel.symbol}", file=sys.stderr)
+    times = microseconds(kernel, candidates, device)
+    for time, schedule in sorted(zip(times, candidates), key=lambda pair: pair[0]):
+        debug.log(debug.TIMES, f"{time:9.2f} us  {format_literal(freeze(schedule))}")
+    # The cost model's choice stays unless another is faster by more than the noise.
+    path.write_text(str(0 if times[0] <= 1.01 * min(times) else times.index(min(times))))
+
+
+def microseconds(
+    kernel: fused.KernelOp, schedules: Sequence[Record], device: torch.device
+) -> list[float]:
     """The time of one launch with each schedule, in a chain of launches."""
     module = kernel.parent_op()
     assert isinstance(module, ModuleOp)
     sizes = core.Sizes(module)
-    buffers = [(sizes.hint(t.shape[0]), t.dtype) for t in map(type_of, kernel.body.args[: kernel.inputs])]
-    calls = min(max(_COLD_BYTES // max(sum(n * dtype.size for n, dtype in buffers), 1), 2), _MOST_CALLS)
+    buffers = [
+        (sizes.hint(t.shape[0]), t.dtype) for t in map(type_of, kernel.body.args[: kernel.inputs])
+    ]
+    calls = min(
+        max(_COLD_BYTES // max(sum(n * dtype.size for n, dtype in buffers), 1), 2), _MOST_CALLS
+    )
     programs = []
     for schedule in schedules:
         pipeline.lower_to(trial := _trial(kernel, schedule, calls), "host")
@@ -70,7 +81,9 @@ def microseconds(kernel: fused.KernelOp, schedules: Sequence[Record], device: to
     generator = torch.Generator(device).manual_seed(0)
     inputs = [
         # Zeros are valid as indices, but would let the tensor cores run faster than real data.
-        torch.randn(count, generator=generator, device=device).mul_(dtype.is_float).to(getattr(torch, dtype.torch_name))
+        torch.randn(count, generator=generator, device=device)
+        .mul_(dtype.is_float)
+        .to(getattr(torch, dtype.torch_name))
         for _ in range(calls)
         for count, dtype in buffers
     ]
@@ -94,15 +107,21 @@ def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
     """A module that calls only this kernel, each time on other inputs."""
     module = kernel.parent_op()
     assert isinstance(module, ModuleOp)
-    declarations = [op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)]
+    declarations = [
+        op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)
+    ]
     copy = kernel.clone()
     copy.schedule, copy.symbol = schedule, kernel.symbol.rstrip("0123456789") + "trial"
-    types = copy.body.arg_types
+    types = list(copy.body.arg_types)
     symbols = [SizeType(symbol(name)) for name in core.Sizes(module).symbols]
     body = Block(arg_types=[*symbols, *types[: copy.inputs] * calls])
     for call in range(calls):
         first = len(symbols) + call * copy.inputs
-        body.add_op(fused.CallOp(body.args[first : first + copy.inputs], types[copy.inputs :], callee=copy.symbol))
+        body.add_op(
+            fused.CallOp(
+                body.args[first : first + copy.inputs], types[copy.inputs :], callee=copy.symbol
+            )
+        )
     body.add_op(core.ReturnOp())
     main = core.FuncOp(body=body, symbol="main", weights=[None] * len(body.args))
     return ModuleOp([*declarations, copy, main])

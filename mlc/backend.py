@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mlc import compilation, pipeline
+from mlc import compilation
 from mlc.collector import collector_paused
 from mlc.errors import UnsupportedError
 from mlc.importers import torch_hooks
@@ -31,7 +31,9 @@ def compile(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="mlc", options=options)`, with the options checked at once."""
     checked = asdict(parse_options(options, mode))
-    return torch.compile(model, backend="mlc", dynamic=dynamic, fullgraph=fullgraph, options=checked)
+    return torch.compile(
+        model, backend="mlc", dynamic=dynamic, fullgraph=fullgraph, options=checked
+    )
 
 
 def compile_graph(

@@ -9,8 +9,8 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from mlc import autotuner, debug, pipeline
-from mlc.dialects import core, kernel
 from mlc.collector import collector_paused
+from mlc.dialects import core, kernel
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import print_module
 from mlc.options import Options

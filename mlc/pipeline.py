@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -83,7 +84,7 @@ def lower_to(module: ModuleOp, until: str) -> None:
         run_passes(module, [step() for step in PIPELINE[level]])
 
 
-def configure(module: ModuleOp, **settings: object) -> None:
+def configure(module: ModuleOp, **settings: Any) -> None:
     """Changes entries of the module's `mlc.config`."""
     old = core.config_of(module)
     new = core.ConfigOp(**(old.literals | settings))

@@ -17,8 +17,8 @@ from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
 from xdsl.dialects.builtin import ModuleOp
 
 from mlc import compilation, evaluator, pipeline
-from mlc.compilation import Report
 from mlc.collector import collector_paused
+from mlc.compilation import Report
 from mlc.dialects.levels import level_of
 from mlc.dialects.text import parse_module, print_module, read_text
 from mlc.errors import ArgumentError, OptionError, UnsupportedError
@@ -52,7 +52,10 @@ class Program:
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "cpu") -> Program:
         """Reads a `.mlir` file, and the `.safetensors` file beside it if there is one."""
-        module, beside = parse_module(read_text(path), str(path)), Path(path).with_suffix(".safetensors")
+        module, beside = (
+            parse_module(read_text(path), str(path)),
+            Path(path).with_suffix(".safetensors"),
+        )
         return cls(module, read_weights(beside, device) if beside.exists() else {})
 
     def __str__(self) -> str:
@@ -109,7 +112,9 @@ class Program:
         if path.suffix == ".safetensors":
             raise ArgumentError(f"{path} is where the weights go; name the file .mlir")
         # Copies, because safetensors refuses tied or strided tensors.
-        copies = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in self.weights.items()}
+        copies = {
+            name: w.detach().to("cpu", copy=True).contiguous() for name, w in self.weights.items()
+        }
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             text, weights = Path(scratch, "text"), Path(scratch, "weights")
@@ -126,10 +131,16 @@ class Program:
             raise ArgumentError(f"the program takes {wanted} arguments, not {len(leaves)}")
         for position, value in calling.fixed_inputs.items():
             if isinstance(leaves[position], Tensor) or leaves[position] != value:
-                raise ArgumentError(f"argument {position} was {value!r} when the program was made, and must stay so")
-        given = (leaf for position, leaf in enumerate(leaves) if position not in calling.fixed_inputs)
+                raise ArgumentError(
+                    f"argument {position} was {value!r} when the program was made, and must stay so"
+                )
+        given = (
+            leaf for position, leaf in enumerate(leaves) if position not in calling.fixed_inputs
+        )
         try:
-            arguments = [next(given) if name is None else self.weights[name] for name in signature.weights]
+            arguments = [
+                next(given) if name is None else self.weights[name] for name in signature.weights
+            ]
         except KeyError as error:
             raise ArgumentError(f"the weight {error} is missing") from None
         results = with_literals(signature.call(run, arguments), calling.literal_results)
@@ -142,7 +153,11 @@ class BuiltProgram:
     """Runs on the device that its arguments are on. Kernels compile at the first call."""
 
     def __init__(self, program: Program, executable: Executable, report: Report) -> None:
-        self._program, self._executable, self._signature = program, executable, Signature(program.module)
+        self._program, self._executable, self._signature = (
+            program,
+            executable,
+            Signature(program.module),
+        )
         self.report = report
         self.directory = executable.directory
         """Where the emitted sources are."""
@@ -152,19 +167,27 @@ class BuiltProgram:
 
     def cubins(self, arch: int = 90) -> dict[str, bytes]:
         """Each kernel's machine code. This needs no GPU."""
-        return {name: binary.cubin for name, binary in self._executable.kernels.binaries(arch).items()}
+        return {
+            name: binary.cubin for name, binary in self._executable.kernels.binaries(arch).items()
+        }
 
 
 class _LiveWeights(Mapping[str, Tensor]):
     """Looks each weight up in the model, so that one that has been replaced is seen."""
 
     def __init__(self, model: object, traced: Mapping[str, Tensor]) -> None:
-        self._places: dict[str, tuple[Mapping[str, Any], str]] = {name: (traced, name) for name in traced}
-        modules = model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+        self._places: dict[str, tuple[Mapping[str, Any], str]] = {
+            name: (traced, name) for name in traced
+        }
+        modules = (
+            model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+        )
         for prefix, module in modules:
             for table in (module._parameters, module._buffers):
                 names = {f"{prefix}.{key}".removeprefix("."): key for key in table}
-                self._places |= {name: (table, key) for name, key in names.items() if name in traced}
+                self._places |= {
+                    name: (table, key) for name, key in names.items() if name in traced
+                }
 
     def __getitem__(self, name: str) -> Tensor:
         table, key = self._places[name]
@@ -203,14 +226,22 @@ def lower(
     settings = parse_options(options)
     pipeline.check_level(until)
     if backward:
-        raise UnsupportedError("mlc.lower cannot give a backward function yet; train with torch.compile")
+        raise UnsupportedError(
+            "mlc.lower cannot give a backward function yet; train with torch.compile"
+        )
     if not isinstance(args, tuple | list):
-        raise OptionError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+        raise OptionError(
+            f"args must be a tuple of the model's arguments, not a {type(args).__name__}"
+        )
     with collector_paused():
-        exported = model if isinstance(model, ExportedProgram) else export(model, args, dynamic_shapes)
+        exported = (
+            model if isinstance(model, ExportedProgram) else export(model, args, dynamic_shapes)
+        )
         imported = import_exported(exported, settings.strict)
         module = imported.graph.module
         compilation.configure(module, settings, imported.graph.device)
         compilation.lower_to(module, until)
-    calling = _Calling(imported.fixed_inputs, imported.graph.literal_results, imported.result_structure)
+    calling = _Calling(
+        imported.fixed_inputs, imported.graph.literal_results, imported.result_structure
+    )
     return Program(module, _LiveWeights(model, imported.weights), calling)

@@ -33,9 +33,42 @@ def broadcast_with_a_ragged_end():
 
 @program
 def float_functions():
-    names = """abs neg floor ceil round trunc sqrt rsqrt exp exp2 sigmoid log log2 log10 log1p
-        expm1 tanh erf erfc sin cos atan asin acos sinh cosh asinh acosh atanh relu sign isnan
-        isinf reciprocal""".split()
+    names = [
+        "abs",
+        "neg",
+        "floor",
+        "ceil",
+        "round",
+        "trunc",
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "exp2",
+        "sigmoid",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "expm1",
+        "tanh",
+        "erf",
+        "erfc",
+        "sin",
+        "cos",
+        "atan",
+        "asin",
+        "acos",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "relu",
+        "sign",
+        "isnan",
+        "isinf",
+        "reciprocal",
+    ]
     functions = [getattr(torch, name) for name in names]
     return lambda x: [f(x) for f in functions], (_special(6, 40),)
 
@@ -68,7 +101,20 @@ def zeros_keep_their_sign():
 def integer_arithmetic():
     def run(a, b, u):
         divisions = a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")
-        return *divisions, a & b, a | b, a ^ b, ~a, -a, a.abs(), u + u, u * u // 2, a**3, u + a, b**u
+        return (
+            *divisions,
+            a & b,
+            a | b,
+            a ^ b,
+            ~a,
+            -a,
+            a.abs(),
+            u + u,
+            u * u // 2,
+            a**3,
+            u + a,
+            b**u,
+        )
 
     small = randint(0, 256, (50,), dtype=torch.uint8)
     return run, (randint(-99, 99, (50,)), randint(1, 9, (50,)) * (randint(2, (50,)) * 2 - 1), small)
@@ -128,7 +174,12 @@ def strided_and_broadcast_inputs():
 def concatenation_and_padding():
     def run(a, b):
         rotated = torch.cat([-a[:, 16:], a[:, :16]], 1)
-        return rotated, torch.cat([a, b.exp(), a], 1), F.pad(b, (2, -1, 1, 3), value=7), torch.stack([a, a * 2])
+        return (
+            rotated,
+            torch.cat([a, b.exp(), a], 1),
+            F.pad(b, (2, -1, 1, 3), value=7),
+            torch.stack([a, a * 2]),
+        )
 
     return run, (randn(5, 32, dtype=half), randn(5, 7, dtype=half))
 
@@ -146,12 +197,17 @@ def empty_tensors():
 
 @program
 def row_reductions():
-    return lambda x: (x.sum(1), x.amax(1), x.amin(1), x[:, :9].prod(1), x.mean()), (_special(6, 300),)
+    return lambda x: (x.sum(1), x.amax(1), x.amin(1), x[:, :9].prod(1), x.mean()), (
+        _special(6, 300),
+    )
 
 
 @program
 def column_reductions():
-    return lambda x, y: (x.sum(0), x.var(0), y.amax((0, 2))), (randn(300, 64, dtype=half), randn(5, 7, 3))
+    return lambda x, y: (x.sum(0), x.var(0), y.amax((0, 2))), (
+        randn(300, 64, dtype=half),
+        randn(5, 7, 3),
+    )
 
 
 @program
@@ -169,7 +225,10 @@ def softmax_over_long_rows():
 
 @program
 def sum_of_everything():
-    return lambda x, y: (x.square().sum(), y.sum(0)), (randn(300, 401, dtype=half) / 9, randn(20000, 8))
+    return lambda x, y: (x.square().sum(), y.sum(0)), (
+        randn(300, 401, dtype=half) / 9,
+        randn(20000, 8),
+    )
 
 
 @program
@@ -250,7 +309,9 @@ def batched_matmul():
 
 @program
 def gated_pair():
-    return lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), _matrices((70, 64), (96, 64), (96, 64))
+    return lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), _matrices(
+        (70, 64), (96, 64), (96, 64)
+    )
 
 
 @program
@@ -301,7 +362,9 @@ def causal_grouped_attention():
 def attention_with_masked_rows():
     def run(q, k, v, visible):
         scores = (q @ k.mT / math.sqrt(32)).masked_fill(~visible, -INF)
-        return F.scaled_dot_product_attention(q, k, v, visible).nan_to_num(5), scores.softmax(-1) @ v
+        return F.scaled_dot_product_attention(q, k, v, visible).nan_to_num(5), scores.softmax(
+            -1
+        ) @ v
 
     first = torch.tensor([[0], [150], [140], [149]])
     return run, (*_heads(4, 150, 32), torch.arange(150) >= first)

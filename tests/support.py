@@ -41,7 +41,11 @@ def assert_like_eager(ours, eager, exact):
 def check(run, model, args, device="cpu"):
     """Compares `run(*args)` with `model(*args)`, and what each does to its arguments."""
     theirs, mine = on(device, args), on(device, args)
-    exact = accuracy.in_float64(lambda *a: (model(*a), a), theirs) if not isinstance(model, torch.nn.Module) else None
+    exact = (
+        accuracy.in_float64(lambda *a: (model(*a), a), theirs)
+        if not isinstance(model, torch.nn.Module)
+        else None
+    )
     with torch.no_grad():
         if exact is None:
             assert_like_eager(run(*mine), model(*theirs), accuracy.in_float64(model, theirs))

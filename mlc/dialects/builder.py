@@ -94,7 +94,9 @@ class Builder:
 
     def materialize(self, value: SSAValue, strides: Shape | None = None) -> SSAValue:
         source = type_of(value)
-        return self.add(graph.MaterializeOp([value], tensor(source.dtype, source.shape, strides))).result
+        return self.add(
+            graph.MaterializeOp([value], tensor(source.dtype, source.shape, strides))
+        ).result
 
 
 def replace(op: Operation, *values: SSAValue) -> None:

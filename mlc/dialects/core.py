@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from xdsl.dialects.builtin import FileLineColLoc, LocationAttr, ModuleOp
-from xdsl.ir import Block, Dialect, Operation, SSAValue
+from xdsl.ir import Block, Dialect, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -93,7 +93,9 @@ class FuncOp(Op):
     def parse(cls, parser: Parser) -> Self:
         def argument() -> tuple[Parser.Argument, Any]:
             parsed = parse_argument(parser)
-            return parsed, parse_literal(parser) if parser.parse_optional_keyword("weight") else None
+            return parsed, parse_literal(parser) if parser.parse_optional_keyword(
+                "weight"
+            ) else None
 
         symbol = parser.parse_symbol_name().data
         pairs = parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)

@@ -46,7 +46,9 @@ class IndexedOp(Op):
             # Limits are exact only for a static, linear index.
             if isinstance(size, int) and indexing.as_strides(position, shape):
                 low, high = expr.limits(position)
-                outside = isinstance(low, int) and isinstance(high, int) and (low < 0 or high >= size)
+                outside = (
+                    isinstance(low, int) and isinstance(high, int) and (low < 0 or high >= size)
+                )
                 require(not outside, f"the index {position} leaves a dimension of size {size}")
 
 
@@ -106,7 +108,9 @@ class ConcatOp(Op):
         require(0 <= dim < len(shape), f"has no dimension {dim}")
         for part in map(type_of, self.operands):
             others = [(s[:dim], s[dim + 1 :], len(s)) for s in (part.shape, shape)]
-            require(others[0] == others[1] and part.dtype is self.type.dtype, f"{part} does not fit")
+            require(
+                others[0] == others[1] and part.dtype is self.type.dtype, f"{part} does not fit"
+            )
         total = sum(type_of(part).shape[dim] for part in self.operands)
         require(self.operands and total == shape[dim], f"the parts add up to {total}")
 
@@ -201,7 +205,9 @@ class Attention(Op):
 
     def check(self) -> None:
         q, k, v = map(type_of, self.operands[:3])
-        require(q.dtype.is_float and q.dtype is k.dtype is v.dtype, "q, k and v need one float type")
+        require(
+            q.dtype.is_float and q.dtype is k.dtype is v.dtype, "q, k and v need one float type"
+        )
         require(len(q.shape) == len(k.shape) == len(v.shape) >= 3, "q, k and v need one rank, >= 3")
         require(q.shape[:-3] == k.shape[:-3] and q.shape[-1] == k.shape[-1], "q and k do not match")
         require(k.shape[:-1] == v.shape[:-1], "k and v do not match")

@@ -7,7 +7,7 @@ A kernel's arguments are flat buffers. Its indices are `m` (rows), `n` (columns)
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
@@ -23,6 +23,8 @@ from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import Record, expressions, format_literal, parse_literal
 from mlc.dialects.op import Op, Property, parse_arguments, print_arguments, print_body, require
 from mlc.dialects.types import DType, type_of
+
+OpT = TypeVar("OpT", bound=Op)
 
 
 class Kernel(Op):
@@ -216,4 +218,13 @@ def buffer_names(definition: Kernel) -> dict[SSAValue, str]:
 
 def epilogue_of(definition: Kernel) -> list[Op]:
     """The body without the main loop and its operands."""
-    return [op for op in ops_of(definition.body) if not isinstance(op, StridedOp | Matmul | Attention)]
+    return [
+        op for op in ops_of(definition.body) if not isinstance(op, StridedOp | Matmul | Attention)
+    ]
+
+
+def main_loop(definition: Kernel, kind: type[OpT]) -> OpT:
+    """The anchor of a kernel that is known to be of this kind."""
+    anchor = definition.anchor
+    assert isinstance(anchor, kind)
+    return anchor

@@ -122,7 +122,9 @@ class Op(Operation):
         require(given == fixed or (more and given > fixed), f"has {given} operands, needs {fixed}")
         require(self.result_count in (None, len(self.results)), "has the wrong number of results")
         blocks = [len(region.blocks) for region in self.regions]
-        require(blocks == [1] * self.region_count, f"needs {self.region_count} single-block regions")
+        require(
+            blocks == [1] * self.region_count, f"needs {self.region_count} single-block regions"
+        )
         for name in self.properties.keys() - self._declared.keys():
             raise VerifyException(unknown_name("property", name, self._declared))
         for declared in self._declared.values():

@@ -1,6 +1,6 @@
 """How a function's symbolic sizes follow from its arguments."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from mlc.dialects import expr
 from mlc.dialects.core import FuncOp
@@ -14,14 +14,15 @@ class SizeSource(NamedTuple):
 
     symbol: str
     argument: int
-    part: Literal["value", "size", "stride"]
+    part: str
+    """`"value"`, `"size"` or `"stride"`."""
     dim: int
     formula: Size
 
 
 def size_sources(function: FuncOp) -> list[SizeSource]:
     """A source for each symbol in the signature. A formula may use the symbols before it."""
-    places: list[tuple[int, Literal["value", "size", "stride"], int, Size]] = []
+    places: list[tuple[int, str, int, Size]] = []
     for number, argument in enumerate(function.body.args):
         if isinstance(argument.type, SizeType):
             places.append((number, "value", 0, argument.type.data))

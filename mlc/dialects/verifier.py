@@ -77,10 +77,10 @@ class _Verifier:
             raise InvalidIRError(f"{where + ': ' if where else ''}{op.name}: {error}") from None
 
     def visit_block(self, block: Block, outer: set[SSAValue]) -> None:
-        defined = outer | set(block.args)
+        defined: set[SSAValue] = {*outer, *block.args}
         match owner := block.parent_op():
             case graph.AttentionOp():
-                defined = set[SSAValue](block.args)
+                defined = {*block.args}
             case kernel.Attention():  # A score has another layout than the values around it.
                 defined = {*block.args, *kernel.kernel_of(owner).body.args}
         for op in block.ops:
@@ -102,7 +102,9 @@ class _Verifier:
 
     def check_symbol(self, op: Op) -> None:
         if isinstance(op, core.SymbolOp | core.FuncOp | kernel.Kernel):
-            require(self.declared.setdefault(op.symbol, op) is op, f"'{op.symbol}' is defined twice")
+            require(
+                self.declared.setdefault(op.symbol, op) is op, f"'{op.symbol}' is defined twice"
+            )
         elif isinstance(op, kernel.Invocation):
             callee = self.declared.get(op.callee)
             require(isinstance(callee, kernel.Kernel), f"there is no kernel @{op.callee}")

@@ -81,7 +81,11 @@ class _FunctionEvaluator:
                 fill = torch.tensor(op.type.dtype.convert(op.fill), dtype=source.dtype)
                 inside = [(i >= 0) & (i < size) for i, size in zip(index, source.shape)]
                 wanted = torch.stack(inside).all(0) if inside else torch.tensor(True)
-                return torch.where(wanted, source[tuple(i * wanted for i in index)], fill) if source.numel() else fill
+                return (
+                    torch.where(wanted, source[tuple(i * wanted for i in index)], fill)
+                    if source.numel()
+                    else fill
+                )
             case graph.IndexedOp():
                 return operands[0][self.positions(op, shape, operands[1:])]
             case graph.ConcatOp():
@@ -108,7 +112,9 @@ class _FunctionEvaluator:
     def names(self, shape: Sequence[int]) -> dict[str, Any]:
         return self.sizes | arithmetic.grid(indexing.dim_names(len(shape)), shape)
 
-    def positions(self, op: graph.IndexedOp, shape: Sequence[int], lookups: list[Tensor]) -> tuple[Tensor, ...]:
+    def positions(
+        self, op: graph.IndexedOp, shape: Sequence[int], lookups: list[Tensor]
+    ) -> tuple[Tensor, ...]:
         names = self.names(shape) | {f"i{number}": value for number, value in enumerate(lookups)}
         index = tuple(integer(value, names).expand(shape) for value in op.index)
         for position, size in zip(index, self.values[op.source].shape):
@@ -117,9 +123,11 @@ class _FunctionEvaluator:
 
     def allocate(self, value: SSAValue) -> Tensor:
         kind = type_of(value)
-        memory = torch.full((expr.evaluate(kind.span * kind.dtype.size, self.sizes),), 255, dtype=torch.uint8)
-        layout = (concrete(sizes, self.sizes) for sizes in (kind.shape, kind.strides))
-        return memory.view(torch_dtype(kind.dtype)).as_strided(*layout)
+        memory = torch.full(
+            (expr.evaluate(kind.span * kind.dtype.size, self.sizes),), 255, dtype=torch.uint8
+        )
+        shape, strides = (concrete(sizes, self.sizes) for sizes in (kind.shape, kind.strides))
+        return memory.view(torch_dtype(kind.dtype)).as_strided(shape, strides)
 
     def in_layout(self, result: SSAValue, value: Tensor) -> Tensor:
         tensor = self.allocate(result)
@@ -130,7 +138,9 @@ class _FunctionEvaluator:
     def launch(self, op: kernel.Invocation, tensors: list[Tensor]) -> None:
         definition = self.kernels[op.callee]
         counts = concrete([type_of(buffer).shape[0] for buffer in definition.body.args], self.sizes)
-        buffers = [t.as_strided((count if t.numel() else 0,), (1,)) for t, count in zip(tensors, counts)]
+        buffers = [
+            t.as_strided((count if t.numel() else 0,), (1,)) for t, count in zip(tensors, counts)
+        ]
         run_kernel(definition, buffers, self.sizes)
 
     def extern(self, op: core.ExternOp, operands: list[Tensor]) -> list[Tensor]:
@@ -151,6 +161,8 @@ class _FunctionEvaluator:
         self.arena.fill_(255)  # Other programs may have used it meanwhile.
         tensors = [tensor for tensor in tree_leaves(returned) if tensor is not None]
         return [
-            tensor if list(tensor.stride()) == concrete(type_of(result).strides, self.sizes) else self.in_layout(result, tensor)
+            tensor
+            if list(tensor.stride()) == concrete(type_of(result).strides, self.sizes)
+            else self.in_layout(result, tensor)
             for result, tensor in zip(op.results, tensors)
         ]

@@ -23,7 +23,9 @@ def run_kernel(definition: kernel.Kernel, buffers: Sequence[Tensor], sizes: Name
 
 
 def _padded(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    return torch.nn.functional.pad(tensor, (0, columns - tensor.size(-1), 0, rows - tensor.size(-2)))
+    return torch.nn.functional.pad(
+        tensor, (0, columns - tensor.size(-1), 0, rows - tensor.size(-2))
+    )
 
 
 class _KernelEvaluator:
@@ -31,7 +33,9 @@ class _KernelEvaluator:
         self.kernel = definition
         self.values: Values = {}
         self.tile = definition.tile if isinstance(definition, tiled.KernelOp) else {}
-        self.extents = dict(zip(definition.extents, concrete(list(definition.extents.values()), sizes)))
+        self.extents = dict(
+            zip(definition.extents, concrete(list(definition.extents.values()), sizes))
+        )
         self.shape = list(self.extents.values())
         if isinstance(definition, tiled.KernelOp):
             counts = concrete(list(definition.tile_counts.values()), sizes)
@@ -45,7 +49,11 @@ class _KernelEvaluator:
                 return arithmetic.strided(op, operands[0], self.names)
             case kernel.Load():
                 address, wanted = self.address(op)
-                found = operands[0][address * wanted] if wanted.any() else operands[0].new_zeros(address.shape)
+                found = (
+                    operands[0][address * wanted]
+                    if wanted.any()
+                    else operands[0].new_zeros(address.shape)
+                )
                 return torch.where(wanted, found, torch.zeros_like(found))
             case kernel.Store():
                 address, wanted, value = torch.broadcast_tensors(*self.address(op), operands[1])

@@ -79,7 +79,9 @@ def reduce(op: graph.Reduction, terms: Tensor, dims: Sequence[int]) -> Tensor:
     function = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}[op.kind]
     for dim in dims:
         if terms.size(dim) == 0:
-            terms = torch.full_like(terms.sum(dim, True), scalar.reduction_identity(op.kind, dtype), dtype=terms.dtype)
+            terms = torch.full_like(
+                terms.sum(dim, True), scalar.reduction_identity(op.kind, dtype), dtype=terms.dtype
+            )
         terms = function(terms, dim, keepdim=True)
     return terms.to(torch_dtype(dtype))
 
@@ -88,19 +90,25 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def attention(op: graph.Attention, q: Tensor, k: Tensor, v: Tensor, modify: Callable[[Tensor], Tensor]) -> Tensor:
+def attention(
+    op: graph.Attention, q: Tensor, k: Tensor, v: Tensor, modify: Callable[[Tensor], Tensor]
+) -> Tensor:
     k, v = (widened(x).repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
     scores = widened(q) @ k.mT * op.scale
     scores = modify(scores).to(scores.dtype).expand_as(scores)
     if op.causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+        scores = scores.masked_fill(
+            ~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf
+        )
     weights = scores.softmax(-1)
     if op.zero_masked_rows:
         weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
     return weights @ v
 
 
-def run_region(block: Block, arguments: Sequence[Any], values: Values, step: Callable[[Op], Any]) -> list[Any]:
+def run_region(
+    block: Block, arguments: Sequence[Any], values: Values, step: Callable[[Op], Any]
+) -> list[Any]:
     """Evaluates each op with `step`, which returns its result or a list of its results."""
     values.update(zip(block.args, arguments))
     for op in core.ops_of(block):
@@ -113,7 +121,9 @@ def run_region(block: Block, arguments: Sequence[Any], values: Values, step: Cal
 
 def strided(op: core.StridedOp, source: Tensor, names: Names) -> Tensor:
     shape, strides = (concrete(sizes, names) for sizes in (op.type.shape, op.type.strides))
-    return source.as_strided(shape, strides, source.storage_offset() + expr.evaluate(op.offset, names))
+    return source.as_strided(
+        shape, strides, source.storage_offset() + expr.evaluate(op.offset, names)
+    )
 
 
 def concrete(sizes: Sequence[Size], names: Names) -> list[int]:

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, ModuleOp, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import (
+    FileLineColLoc,
+    IntAttr,
+    LocationAttr,
+    ModuleOp,
+    StringAttr,
+    UnknownLoc,
+)
 from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import core, graph
@@ -156,7 +163,8 @@ class _Importer:
         if function is None:
             raise UnsupportedError(f"a Python float comes from {node.target}")
         call = Call(self.block, node, [])
-        operands = [call.operand(x, DType.f64) for x in fx.map_arg(node.args, self.values.get)]
+        arguments: Any = fx.map_arg(node.args, self.values.get)
+        operands = [call.operand(x, DType.f64) for x in arguments]
         return RuntimeFloat(call.map(function, *operands))
 
     def lower(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
@@ -204,7 +212,9 @@ class _Importer:
             raise UnsupportedError(f"{node.target} takes a {type(value).__name__}")
 
         args, kwargs = literal(node.args), {key: literal(v) for key, v in node.kwargs.items()}
-        op = core.ExternOp(operands, types, operator=str(node.target), args=args, kwargs=kwargs or None)
+        op = core.ExternOp(
+            operands, types, operator=str(node.target), args=args, kwargs=kwargs or None
+        )
         return list(self.build.add(op).results)
 
     def assign(self, target: Any, source: Any) -> SSAValue:
@@ -238,7 +248,9 @@ class _Importer:
             return self.stored[base]
         assert isinstance(example, Tensor) and isinstance(base_example, Tensor)
         start, base_start = (self.symbols.size(t.storage_offset()) for t in (example, base_example))
-        alias = core.StridedOp([self.stored[base]], self.symbols.type(example), offset=start - base_start)
+        alias = core.StridedOp(
+            [self.stored[base]], self.symbols.type(example), offset=start - base_start
+        )
         return self.build.add(alias).result
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._guards import TracingContext
 
 _aten: Any = torch.ops.aten
 _SDPA = _aten.scaled_dot_product_attention.default
@@ -88,7 +89,7 @@ def trace_aten(
 
 def weight_positions(graph: fx.Graph) -> dict[int, str]:
     """The positions and names of the graph's inputs that are parameters or buffers."""
-    context = torch._guards.TracingContext.try_get()
+    context = TracingContext.try_get()
     metadata = context and context.fw_metadata
     inputs = graph.find_nodes(op="placeholder")
     if not metadata or any(node.name.startswith("tangents") for node in inputs):

@@ -18,12 +18,14 @@ from mlc.runtime.tensors import has_strides, restrided
 class Signature:
     def __init__(self, module: ModuleOp) -> None:
         function = core.main_function(module)
-        self.types = list(function.body.arg_types)
+        self.types: list[Any] = list(function.body.arg_types)
         self.weights = function.weights
         self._sources = size_sources(function)
         self._symbols = core.Sizes(module).symbols
         positions = iter(range(len(self.types)))
-        self._names = [f"the weight {w!r}" if w else f"argument {next(positions)}" for w in self.weights]
+        self._names = [
+            f"the weight {w!r}" if w else f"argument {next(positions)}" for w in self.weights
+        ]
         self.written = _written_arguments(module)
         self._expected = lru_cache(maxsize=64)(self._expected_for)
 
@@ -32,16 +34,22 @@ class Signature:
         for name, kind, given in zip(self._names, self.types, arguments):
             if not isinstance(given, int if isinstance(kind, SizeType) else Tensor):
                 raise ArgumentError(f"{name} must be {kind}, not a {type(given).__name__}")
-            if isinstance(kind, TensorType) and given.dim() != len(kind.shape):
+            if isinstance(given, Tensor) and given.dim() != len(kind.shape):
                 raise ArgumentError(f"{name} must be {kind}, not {_describe(given)}")
         device = next((x.device for x in arguments if isinstance(x, Tensor)), torch.device("cpu"))
         fitted = list(arguments)
-        for number, (given, wanted) in enumerate(zip(arguments, self._expected(self.sizes(arguments)))):
-            found = (given.dtype, given.shape, given.stride()) if isinstance(given, Tensor) else given
+        for number, (given, wanted) in enumerate(
+            zip(arguments, self._expected(self.sizes(arguments)))
+        ):
+            found = (
+                (given.dtype, given.shape, given.stride()) if isinstance(given, Tensor) else given
+            )
             if found != wanted:
                 fitted[number] = self._fit(number, given, wanted)
             if isinstance(given, Tensor) and given.device != device:
-                raise ArgumentError(f"{self._names[number]} is on {given.device}, and others on {device}")
+                raise ArgumentError(
+                    f"{self._names[number]} is on {given.device}, and others on {device}"
+                )
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             results = run(device, *fitted)
             for number in self.written:
@@ -57,7 +65,9 @@ class Signature:
             lowest, highest = self._symbols[symbol].lowest, self._symbols[symbol].highest
             if value < lowest or (highest is not None and value > highest):
                 limits = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
-                raise ArgumentError(f"{self._names[number]} makes {symbol} {value}, but it must be {limits}")
+                raise ArgumentError(
+                    f"{self._names[number]} makes {symbol} {value}, but it must be {limits}"
+                )
         return tuple(values.items())
 
     def _expected_for(self, sizes: tuple[tuple[str, int], ...]) -> list[Any]:
@@ -67,19 +77,26 @@ class Signature:
         return [
             (getattr(torch, kind.dtype.torch_name), concrete(kind.shape), concrete(kind.strides))
             if isinstance(kind, TensorType)
-            else concrete([kind.data])[0]  # pyright: ignore[reportAttributeAccessIssue]
+            else concrete([kind.data])[0]
             for kind in self.types
         ]
 
     def _fit(self, number: int, given: Any, wanted: Any) -> Tensor:
         name, kind = self._names[number], self.types[number]
         if not isinstance(given, Tensor) or (given.dtype, given.shape) != wanted[:2]:
-            here = f", here {list(wanted[1])}" if isinstance(given, Tensor) and self._sources else ""
+            here = (
+                f", here {list(wanted[1])}" if isinstance(given, Tensor) and self._sources else ""
+            )
             raise ArgumentError(f"{name} must be {kind}{here}, not {_describe(given)}")
         if has_strides(given, wanted[2]):
             return given
-        if any(n > 1 and stride == 0 and own for n, stride, own in zip(given.shape, wanted[2], given.stride())):
-            raise ArgumentError(f"{name} was broadcast when the program was made ({kind}), and now is not")
+        if any(
+            n > 1 and stride == 0 and own
+            for n, stride, own in zip(given.shape, wanted[2], given.stride())
+        ):
+            raise ArgumentError(
+                f"{name} was broadcast when the program was made ({kind}), and now is not"
+            )
         return restrided(given.detach(), wanted[2])
 
 

@@ -16,11 +16,15 @@ _FLAGS = ("-std=c++17", "-default-device", "--fmad=false")
 class CudaToolchain(Toolchain):
     def compile(self, source: Path, arch: int) -> Binary:
         text = source.read_text()
-        headers = {header.name: header.read_text() for header in sorted(source.parent.glob("*.cuh"))}
+        headers = {
+            header.name: header.read_text() for header in sorted(source.parent.glob("*.cuh"))
+        }
         flags = (*_FLAGS, f"-arch=sm_{arch}{'a' * (arch == 90)}")
         key = caching.digest(text, *headers.values(), *flags, _nvrtc()[1])
         path = caching.entry(
-            "cubins", f"{key}.cubin", lambda out: out.write_bytes(_compile(source.name, text, headers, flags))
+            "cubins",
+            f"{key}.cubin",
+            lambda out: out.write_bytes(_compile(source.name, text, headers, flags)),
         )
         return Binary(path.read_bytes(), _symbol(source), _shape(text), starts_early=arch >= 90)
 
@@ -48,7 +52,9 @@ def _nvrtc() -> tuple[Any, str]:
 
         return nvrtc, str(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
-        raise MissingDependencyError("NVRTC", "pip install cuda-bindings nvidia-cuda-nvrtc") from error
+        raise MissingDependencyError(
+            "NVRTC", "pip install cuda-bindings nvidia-cuda-nvrtc"
+        ) from error
 
 
 def _compile(name: str, text: str, headers: dict[str, str], flags: tuple[str, ...]) -> bytes:
@@ -56,7 +62,9 @@ def _compile(name: str, text: str, headers: dict[str, str], flags: tuple[str, ..
     contents, names = ([part.encode() for part in parts] for parts in (headers.values(), headers))
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(names), contents, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(flags), [flag.encode() for flag in flags]
+        )
         if status:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

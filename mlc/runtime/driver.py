@@ -84,12 +84,16 @@ class BoundLaunch:
     Addresses come as a list: one for each argument of the run, then the arena's.
     """
 
-    def __init__(self, launch: Launch[Buffer], binary: Binary, function: Any, follows: bool) -> None:
+    def __init__(
+        self, launch: Launch[Buffer], binary: Binary, function: Any, follows: bool
+    ) -> None:
         self.function = function
         self._parameters = binary.adapt([*launch.inputs, *launch.outputs, *launch.extras])
         self._words = (ctypes.c_int64 * len(self._parameters))()
         start = ctypes.addressof(self._words)
-        self._table = (ctypes.c_void_p * len(self._words))(*range(start, start + 8 * len(self._words), 8))
+        self._table = (ctypes.c_void_p * len(self._words))(
+            *range(start, start + 8 * len(self._words), 8)
+        )
         self._maps: dict[int, Any] = {}
         self.uses: dict[int, list[int]] = {}
         """For each position in the list of addresses, the parameters that depend on it."""
@@ -98,7 +102,9 @@ class BoundLaunch:
                 self._words[number] = parameter
             else:
                 buffer = parameter.buffer if isinstance(parameter, TensorMap) else parameter
-                self.uses.setdefault(buffer.position if isinstance(buffer, Argument) else -1, []).append(number)
+                self.uses.setdefault(
+                    buffer.position if isinstance(buffer, Argument) else -1, []
+                ).append(number)
 
         self.config, self.node = cuda.CUlaunchConfig(), cuda.CUDA_KERNEL_NODE_PARAMS()
         for shape in (self.config, self.node):
@@ -108,7 +114,9 @@ class BoundLaunch:
         self.node.func, self.node.kernelParams = function, ctypes.addressof(self._table)
         if follows and binary.starts_early:
             overlap = cuda.CUlaunchAttribute()
-            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.id = (
+                cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
             overlap.value.programmaticStreamSerializationAllowed = 1
             self.config.attrs, self.config.numAttrs = [overlap], 1
 
@@ -138,7 +146,11 @@ class Graph:
     def __init__(self, launches: Sequence[BoundLaunch]) -> None:
         stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._nodes: dict[BoundLaunch, Any] = {}
-        check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        check(
+            cuda.cuStreamBeginCapture(
+                stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
+        )
         try:
             for launch in launches:
                 launch.launch(int(stream))
@@ -155,7 +167,9 @@ class Graph:
 
     def update(self, launch: BoundLaunch) -> None:
         """Later replays use the launch's present parameters. Those under way are not affected."""
-        check(cuda.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[launch], launch.node))
+        check(
+            cuda.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[launch], launch.node)
+        )
 
     def launch(self, stream: int) -> None:
         check(cuda.cuGraphLaunch(self._executable, stream))

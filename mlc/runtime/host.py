@@ -16,8 +16,16 @@ from mlc.runtime.launches import Argument, Buffer, Launch, Temporary, TensorMap,
 from mlc.runtime.tensors import flat, has_strides, random_tensor, restrided
 
 __all__ = [
-    *("Kernels", "Launch", "Launches", "Temporary", "TensorMap"),
-    *("benchmark", "empty", "laid_out", "operator", "view"),
+    "Kernels",
+    "Launch",
+    "Launches",
+    "Temporary",
+    "TensorMap",
+    "benchmark",
+    "empty",
+    "laid_out",
+    "operator",
+    "view",
 ]
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -44,7 +52,9 @@ class Launches:
         arguments = (Argument(position, tensor.dtype) for position, tensor in enumerate(tensors))
         return [launch for launch in self.describe(*sizes, *arguments) if launch.blocks > 0]
 
-    def __call__(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> None:
+    def __call__(
+        self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]
+    ) -> None:
         run = self._run_on_gpu if device.index is not None else self._run_on_cpu
         if run(device, sizes, tensors):
             return
@@ -56,7 +66,9 @@ class Launches:
             if copy is not tensor and Argument(position, tensor.dtype) in written:
                 tensor.data.copy_(copy.as_strided(tensor.shape, tensor.stride()))
 
-    def _run_on_gpu(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> bool:
+    def _run_on_gpu(
+        self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]
+    ) -> bool:
         driver, replay = _gpu_modules()
         stream = driver.current_stream(device.index)
         key = (device.index, stream, sizes)
@@ -64,13 +76,17 @@ class Launches:
         found = None if is_captured else self._replays.get(key)
         if found is None:
             # A user's graph gets an arena from its own pool, and plain launches.
-            arena = replay.Arena(device.index) if is_captured else replay.Arena.of(device.index, stream)
+            arena = (
+                replay.Arena(device.index) if is_captured else replay.Arena.of(device.index, stream)
+            )
             found = replay.Replay(self.plan(sizes, tensors), self.kernels.on(device), arena, stream)
             if not is_captured:
                 self._replays = dict([*self._replays.items(), (key, found)][-_MOST_REPLAYS:])
         return found.run([*map(_data_ptr, tensors)])
 
-    def _run_on_cpu(self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> bool:
+    def _run_on_cpu(
+        self, device: torch.device, sizes: tuple[int, ...], tensors: Sequence[Tensor]
+    ) -> bool:
         if any(tensor.data_ptr() % 16 for tensor in tensors):
             return False
         kernels, launches = self.kernels.on(device), self.plan(sizes, tensors)
@@ -94,7 +110,9 @@ def _gpu_modules() -> tuple[Any, Any]:
     return driver, replay
 
 
-def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     if device.index is not None and device.index == torch._C._cuda_getDevice():
         return _fast._empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -115,13 +133,19 @@ def operator(name: str) -> Callable[..., Any]:
 
 def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
     """The tensors that an operator returned, copied if their strides are not the expected ones."""
-    tensors = [results] if isinstance(results, Tensor) else [t for t in tree_leaves(results) if t is not None]
+    tensors = (
+        [results]
+        if isinstance(results, Tensor)
+        else [t for t in tree_leaves(results) if t is not None]
+    )
     for number, (tensor, (shape, strides, dtype)) in enumerate(zip(tensors, layouts, strict=True)):
         if tensor.stride() == strides and tensor.shape == shape and tensor.dtype == dtype:
             continue
         if tensor.shape != shape or tensor.dtype != dtype:
             if 0 not in shape and tensor.numel():
-                raise UnsupportedError(f"an operator gave {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
+                raise UnsupportedError(
+                    f"an operator gave {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}"
+                )
             tensors[number] = tensor.new_empty_strided(shape, strides, dtype=dtype).zero_()
         elif has_strides(tensor, strides):
             tensors[number] = tensor.as_strided(shape, strides)
@@ -134,4 +158,5 @@ def benchmark(main: Callable[..., Any], examples: Sequence[Layout | int]) -> Non
     device = timing.default_device()
     generator = torch.Generator().manual_seed(0)
     args = [x if isinstance(x, int) else random_tensor(*x, generator, device) for x in examples]
-    print(f"{timing.milliseconds(lambda: main(device, *args), device):.4f} ms on {timing.device_name(device)}")
+    time = timing.milliseconds(lambda: main(device, *args), device)
+    print(f"{time:.4f} ms on {timing.device_name(device)}")

@@ -71,4 +71,6 @@ class Kernels:
 
         # A collection in the middle of `ast.parse`, which Triton calls, breaks it in other threads.
         with collector_paused(), ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-            return dict(zip((source.stem for source in self.sources), pool.map(timed, self.sources)))
+            return dict(
+                zip((source.stem for source in self.sources), pool.map(timed, self.sources))
+            )

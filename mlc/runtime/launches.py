@@ -49,8 +49,12 @@ class Launch(NamedTuple, Generic[B]):
     extras: Sequence[TensorMap[B] | int] = ()
 
     def with_buffers(self, find: Callable[[B], C]) -> "Launch[C]":
-        extras = [x if isinstance(x, int) else TensorMap(find(x.buffer), *x[1:]) for x in self.extras]
-        return Launch(self.kernel, self.blocks, [*map(find, self.inputs)], [*map(find, self.outputs)], extras)
+        extras = [
+            x if isinstance(x, int) else TensorMap(find(x.buffer), *x[1:]) for x in self.extras
+        ]
+        return Launch(
+            self.kernel, self.blocks, [*map(find, self.inputs)], [*map(find, self.outputs)], extras
+        )
 
 
 def arena_bytes(launches: Sequence[Launch[Buffer]]) -> int:

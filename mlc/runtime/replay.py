@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,7 +15,7 @@ from mlc.runtime.toolchain import Binary
 class Arena:
     """The temporaries of all programs on one stream. The stream orders their uses."""
 
-    _all: weakref.WeakValueDictionary[tuple[int, int], "Arena"] = weakref.WeakValueDictionary()
+    _all: ClassVar[MutableMapping[tuple[int, int], "Arena"]] = weakref.WeakValueDictionary()
     _creating = threading.Lock()
 
     def __init__(self, device: int) -> None:
@@ -32,7 +32,9 @@ class Arena:
 
     def grow(self, size: int) -> None:
         self._memory, self.size = None, 0
-        self._memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.device))
+        self._memory = torch.empty(
+            size, dtype=torch.uint8, device=torch.device("cuda", self.device)
+        )
         self.size, self.address = size, self._memory.data_ptr()
 
 

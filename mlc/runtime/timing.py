@@ -8,14 +8,20 @@ import torch
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU (check mode)"
 
 
-def milliseconds(call: Callable[[], object], device: torch.device, batch_seconds: float = 0.12) -> float:
+def milliseconds(
+    call: Callable[[], object], device: torch.device, batch_seconds: float = 0.12
+) -> float:
     """The median of seven batches, after warm-up. On the CPU, one call after the first."""
 
     def batch(count: int) -> float:

@@ -54,14 +54,20 @@ def load(name: str, function: Any, settings: dict[str, Any]) -> CpuKernel:
 def _argument(value: Tensor | TensorMap[Tensor] | int, kind: str) -> Any:
     if isinstance(value, TensorMap):
         block = json.loads(re.findall(r"\[.*\]", kind)[0])
-        return _Descriptor(value.buffer[value.offset :], value.shape[::-1], value.strides[::-1], block)
-    return value.view(torch.int8) if isinstance(value, Tensor) and value.dtype is torch.bool else value
+        return _Descriptor(
+            value.buffer[value.offset :], value.shape[::-1], value.strides[::-1], block
+        )
+    return (
+        value.view(torch.int8) if isinstance(value, Tensor) and value.dtype is torch.bool else value
+    )
 
 
 def _widened(handle: Any) -> Any:
     if handle.dtype.scalar != tl.bfloat16:
         return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return interpreter.TensorHandle(
+        (handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32
+    )
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:
@@ -100,7 +106,11 @@ def _repaired() -> Iterator[None]:
         return (known or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
 
     replacements = [
-        (builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)),
+        (
+            builder,
+            "options",
+            dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
+        ),
         (builder, "cast_impl", exact_cast),
         (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
         (builder, "create_assert", _assert),
@@ -109,7 +119,11 @@ def _repaired() -> Iterator[None]:
         (_gdc, "gdc_wait", lambda: None),
         (_gdc, "gdc_launch_dependents", lambda: None),
         (_libdevice, "rint", _through_torch("round")),
-        *((_libdevice, name, _through_torch(name)) for name in FUNCTIONS if hasattr(_libdevice, name)),
+        *(
+            (_libdevice, name, _through_torch(name))
+            for name in FUNCTIONS
+            if hasattr(_libdevice, name)
+        ),
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:

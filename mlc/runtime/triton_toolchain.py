@@ -16,12 +16,19 @@ except ImportError as error:
 
 _PRELUDE = Path(__file__).with_name("triton_prelude.py")
 # Without contraction, a product has the same value for each of its users. `debug` keeps asserts.
-_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
+_OPTIONS = {
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,
+    "debug": True,
+    "sanitize_overflow": False,
+}
 
 
 class TritonToolchain(Toolchain):
     def compile(self, source: Path, arch: int) -> Binary:
-        key = caching.digest(source.read_text(), _PRELUDE.read_text(), str((_OPTIONS, arch, triton.__version__)))
+        key = caching.digest(
+            source.read_text(), _PRELUDE.read_text(), str((_OPTIONS, arch, triton.__version__))
+        )
         folder = caching.entry("cubins", key, lambda path: _compile(source, arch, path))
         facts = json.loads((folder / "launch.json").read_text())
         shape = LaunchShape(facts["threads"], facts["shared_bytes"])
@@ -46,7 +53,9 @@ def _compile(source: Path, arch: int, folder: Path) -> None:
 
     function, launch = _read(source)
     kinds = list(launch["signature"].values())
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")}
+    aligned = {
+        (i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds) if kind.startswith("*")
+    }
     options = {**_OPTIONS, "num_warps": launch["warps"], "num_stages": launch["stages"]}
     try:
         described = ASTSource(function, launch["signature"], attrs=aligned)
@@ -57,17 +66,26 @@ def _compile(source: Path, arch: int, folder: Path) -> None:
             cause = cause.__cause__
         raise KernelError(f"{source} does not compile:\n{error}\n{cause}") from error
     facts: Any = compiled.metadata
-    boxes = [(m["swizzle"], m["block_size"][-1] * m["elem_size"]) for m in facts.tensordesc_meta or ()]
-    if facts.global_scratch_size or boxes != [(3, 128)] * sum("tensordesc" in kind for kind in kinds):
-        raise KernelError(f"{source}: this version of Triton lays out descriptors in an unknown way")
+    boxes = [
+        (m["swizzle"], m["block_size"][-1] * m["elem_size"]) for m in facts.tensordesc_meta or ()
+    ]
+    if facts.global_scratch_size or boxes != [(3, 128)] * sum(
+        "tensordesc" in kind for kind in kinds
+    ):
+        raise KernelError(
+            f"{source}: this version of Triton lays out descriptors in an unknown way"
+        )
     summary = {"symbol": facts.name, "threads": 32 * facts.num_warps, "shared_bytes": facts.shared}
-    caching.write_files(folder, {"launch.json": json.dumps(summary | {"starts_early": launch["starts_early"]})})
+    caching.write_files(
+        folder, {"launch.json": json.dumps(summary | {"starts_early": launch["starts_early"]})}
+    )
     (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
 
 
 def _machine_parameters(parameters: list[Any]) -> list[Any]:
-    """Triton follows a descriptor with its shape and strides, and ends with two scratch pointers."""
+    """Triton follows a descriptor with its shape and strides, and adds two scratch pointers."""
     expanded = [
-        [x, *reversed(x.shape), *reversed(x.strides)] if isinstance(x, TensorMap) else [x] for x in parameters
+        [x, *reversed(x.shape), *reversed(x.strides)] if isinstance(x, TensorMap) else [x]
+        for x in parameters
     ]
     return [*(x for group in expanded for x in group), 0, 0]

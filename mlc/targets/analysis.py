@@ -78,7 +78,9 @@ def _parts(value: Size) -> Iterator[Size]:
 def traffic(definition: kernel.Kernel, sizes: core.Sizes) -> list[tuple[kernel.Access, int]]:
     """Each access, and roughly how many bytes it moves to or from memory."""
     points = sizes.hint(expr.product(definition.extents.values()))
-    buffers = ((op, type_of(op.buffer)) for op in definition.body.ops if isinstance(op, kernel.Access))
+    buffers = (
+        (op, type_of(op.buffer)) for op in definition.body.ops if isinstance(op, kernel.Access)
+    )
     return [(op, min(points, sizes.hint(t.shape[0])) * t.dtype.size) for op, t in buffers]
 
 
@@ -116,7 +118,14 @@ def needs_rounding(op: Op) -> bool:
     dtype = op.type.dtype
     if not dtype.is_half or all(isinstance(use.operation, kernel.Store) for use in op.result.uses):
         return False  # A store rounds by itself.
-    if isinstance(op, core.MapOp) and op.function in ("cast", "where", "neg", "abs", "maximum", "minimum"):
+    if isinstance(op, core.MapOp) and op.function in (
+        "cast",
+        "where",
+        "neg",
+        "abs",
+        "maximum",
+        "minimum",
+    ):
         return any(type_of(x).dtype is not dtype for x in op.operands[op.function == "where" :])
     return True
 
@@ -127,7 +136,10 @@ def spelled(op: core.MapOp, operands: list[str], language: Any) -> str:
     if op.function == "cast":
         return language.cast(operands[0], dtypes[0], result)
     compute, first = op.compute_type, op.function == "where"
-    converted = [*operands[:first], *map(language.cast, operands[first:], dtypes[first:], [compute] * 3)]
+    converted = [
+        *operands[:first],
+        *map(language.cast, operands[first:], dtypes[first:], [compute] * 3),
+    ]
     value = language.call(op.function, converted, compute, result)
     is_narrowed = result.is_float and compute is not result.widened
     return language.cast(f"({value})", compute, result) if is_narrowed else value

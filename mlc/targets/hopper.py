@@ -18,7 +18,10 @@ class HopperTarget(Target):
         operands = [type_of(operand) for operand in op.operands[:3]]
         if isinstance(op, graph.ConvolutionOp) or self.config.arch != _HOPPER:
             return False
-        if not operands[0].dtype.is_half or sum(n != 1 for n in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
+        if (
+            not operands[0].dtype.is_half
+            or sum(n != 1 for n in op.type.shape[:-2]) > _MOST_BATCH_DIMS
+        ):
             return False
         heads = [operand.shape[-1] for operand in operands if isinstance(op, graph.AttentionOp)]
         return all(isinstance(width, int) and 1 < width <= _WIDEST_HEAD for width in heads)

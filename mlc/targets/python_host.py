@@ -97,7 +97,11 @@ class _HostPrinter:
                 for op in run:
                     lines += [self.statement(op), *self.releases([op], last_use)]
                 continue
-            lines += [self.statement(op) for op in run if not isinstance(op, host.LaunchOp | host.TemporaryOp)]
+            lines += [
+                self.statement(op)
+                for op in run
+                if not isinstance(op, host.LaunchOp | host.TemporaryOp)
+            ]
             if launches := [op for op in run if isinstance(op, host.LaunchOp)]:
                 lines.append(self.plan(launches))
             lines += self.releases(run, last_use)
@@ -119,7 +123,8 @@ class _HostPrinter:
                 return f"{results} = {python_size(op.result.type.data)}"
             case core.StridedOp():
                 layout = f"{_sizes(op.type.shape)}, {_sizes(op.type.strides)}"
-                return f"{results} = view({self.names[op.operands[0]]}, {layout}, {python_size(op.offset)})"
+                source = self.names[op.operands[0]]
+                return f"{results} = view({source}, {layout}, {python_size(op.offset)})"
             case core.ExternOp():
                 keywords = (f"{k}={self.literal(v, op)}" for k, v in (op.kwargs or {}).items())
                 arguments = ", ".join([*(self.literal(arg, op) for arg in op.args), *keywords])
@@ -149,7 +154,11 @@ class _HostPrinter:
         buffers = list(dict.fromkeys(x for op in launches for x in op.operands))
         passed = [x for x in buffers if not _is_temporary(x)]
         temporaries = [
-            (self.names[x], f"{python_size(op.offset)}, {python_size(op.type.span)}, torch.{op.type.dtype.torch_name}")
+            (
+                self.names[x],
+                f"{python_size(op.offset)}, {python_size(op.type.span)}, "
+                f"torch.{op.type.dtype.torch_name}",
+            )
             for x in buffers
             if isinstance(op := x.owner, host.TemporaryOp)
         ]

@@ -29,7 +29,9 @@ class Bufferize(ModulePass):
                     raise InvalidIRError(f"@{call.callee} is not tiled; run tile before bufferize")
                 build = Builder(call)
                 updated = call.operands[kernels[call.callee].inputs :]
-                new = [build.add(host.AllocOp((), t)).result for t in call.result_types[len(updated) :]]
+                new = [
+                    build.add(host.AllocOp((), t)).result for t in call.result_types[len(updated) :]
+                ]
                 operands = [*call.operands, *new]
                 build.add(host.LaunchOp(operands, callee=call.callee, blocks=blocks[call.callee]))
                 replace(call, *updated, *new)

@@ -30,7 +30,10 @@ class Legalize(ModulePass):
 
         def legal(op: Op, build: Builder) -> SSAValue | None:
             match op:
-                case graph.MatmulOp() if 1 in (*op.type.shape[-2:], type_of(op.operands[0]).shape[-1]):
+                case graph.MatmulOp() if 1 in (
+                    *op.type.shape[-2:],
+                    type_of(op.operands[0]).shape[-1],
+                ):
                     return _matmul_as_reduction(op, build)
                 case graph.MatmulOp() if not target.has_kernel(op):
                     return _vendor_matmul(op, build)
@@ -47,7 +50,9 @@ def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:
     a, b = op.operands
     shape = (*op.type.shape, type_of(a).shape[-1])
     *batch, m, n, k = indexing.identity(shape)
-    terms = build.map("mul", build.view(a, (*batch, m, k), shape), build.view(b, (*batch, k, n), shape))
+    terms = build.map(
+        "mul", build.view(a, (*batch, m, k), shape), build.view(b, (*batch, k, n), shape)
+    )
     return build.reshape(build.reduce("sum", terms, [len(shape) - 1], op.type.dtype), op.type.shape)
 
 
@@ -55,7 +60,12 @@ def _vendor(build: Builder, name: str, result: TensorType, *args: Any, **kwargs:
     operands = [arg for arg in args if isinstance(arg, SSAValue)]
     literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
     call = core.ExternOp(
-        operands, result, operator=f"aten.{name}.default", args=literals, kwargs=kwargs or None, vendor=True
+        operands,
+        result,
+        operator=f"aten.{name}.default",
+        args=literals,
+        kwargs=kwargs or None,
+        vendor=True,
     )
     return build.add(call).result
 
@@ -119,7 +129,9 @@ def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> SSAValue:
 
     scores = build.matmul(q, build.transpose(for_each_head(k)), dtype.widened)
     shape = type_of(scores).shape
-    values = dict[SSAValue, SSAValue](zip(op.body.args, [build.map("mul", scores, op.scale), *extras]))
+    values = dict[SSAValue, SSAValue](
+        zip(op.body.args, [build.map("mul", scores, op.scale), *extras])
+    )
     for step in core.ops_of(op.body):
         if step.results:
             result = tensor(step.type.dtype, shape)
@@ -128,7 +140,9 @@ def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> SSAValue:
     scores, last = build.expand(values[op.modified_score], shape), [len(shape) - 1]
     if op.causal:
         *_, m, n = indexing.identity(shape)
-        scores = build.map("where", build.map("ge", build.index(m - n, shape), 0), scores, -math.inf)
+        scores = build.map(
+            "where", build.map("ge", build.index(m - n, shape), 0), scores, -math.inf
+        )
     top = build.reduce("max", scores, last)
     powers = build.map("exp", build.map("sub", scores, top))
     weights = build.map("div", powers, build.reduce("sum", powers, last))

@@ -69,7 +69,9 @@ def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | N
 
 
 def _is_reshape(index: Index, source: Shape, shape: Shape) -> bool:
-    same_order = indexing.flatten(index, source) == indexing.flatten(indexing.identity(shape), shape)
+    same_order = indexing.flatten(index, source) == indexing.flatten(
+        indexing.identity(shape), shape
+    )
     return same_order and source[-2:] == shape[-2:]
 
 

@@ -31,7 +31,9 @@ class Tile(ModulePass):
                 try:
                     tiled.check_tile(old)
                 except VerifyException as error:
-                    raise InvalidIRError(f"@{old.symbol} {error}; run schedule before tile") from None
+                    raise InvalidIRError(
+                        f"@{old.symbol} {error}; run schedule before tile"
+                    ) from None
                 new = tiled.KernelOp(body=_Tiler(old).body(), **old.literals)
                 Builder(old).add(new)
                 erase(old)
@@ -71,7 +73,9 @@ class _Tiler:
         stages: dict[object, int] = {}
         by_column: set[object] = set()
         for op in ops:
-            waits = (stages.get(x.owner, 0) + isinstance(x.owner, fused.ReduceOp) for x in op.operands)
+            waits = (
+                stages.get(x.owner, 0) + isinstance(x.owner, fused.ReduceOp) for x in op.operands
+            )
             stages[op] = max(waits, default=0)
             reads_columns = any(x.owner in by_column for x in op.operands)
             if not isinstance(op, fused.ReduceOp) and ("n" in _names(op) or reads_columns):
@@ -159,9 +163,13 @@ class _Tiler:
         types = [tensor(type_of(result).dtype, shape) for result in op.results]
         if not isinstance(op, kernel.Access):
             return type(op)(operands, types, **op.literals)
-        edges = [self.edges[axis] for axis, size in zip(axes, shape) if size > 1 and axis in self.edges]
+        edges = [
+            self.edges[axis] for axis, size in zip(axes, shape) if size != 1 and axis in self.edges
+        ]
         new = tiled.LoadOp if op.results else tiled.StoreOp
-        return new(operands, types, address=op.address, guards=(*op.guards, *edges), checks=op.checks)
+        return new(
+            operands, types, address=op.address, guards=(*op.guards, *edges), checks=op.checks
+        )
 
 
 def _names(op: Op) -> set[str]:

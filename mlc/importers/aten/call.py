@@ -86,7 +86,9 @@ def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
 def overloads(name: str, wanted: str) -> list[Any]:
     """Those of the `wanted` overloads that the operator has."""
     packet = getattr(aten, name)
-    return [getattr(packet, overload) for overload in wanted.split() if overload in packet.overloads()]
+    return [
+        getattr(packet, overload) for overload in wanted.split() if overload in packet.overloads()
+    ]
 
 
 def shape_of(value: SSAValue) -> Shape:

@@ -150,14 +150,19 @@ def batch_norm(call: Call, x: SSAValue, *args: Any) -> list[SSAValue]:
     y = affine(call, call.map("sub", x, mean), affine(call, rstd, weight, None), bias)
     # The saved statistics are empty on the CPU.
     saved = zip((mean, rstd), call.types[1:])
-    return [y, *(call.reshape(s, t.shape) if t.numel else call.constant(0, t.dtype) for s, t in saved)]
+    return [
+        y,
+        *(call.reshape(s, t.shape) if t.numel else call.constant(0, t.dtype) for s, t in saved),
+    ]
 
 
 @lowers(aten.max_pool2d_with_indices.default)
 def max_pool(call: Call, x: SSAValue, window: list[int], *args: Any) -> list[SSAValue]:
     if any(user.args[1] == 1 and user.users for user in call.node.users):
         raise Declined  # The positions of the maxima are wanted.
-    window, stride, padding, dilation = ((list(pair or window) * 2)[:2] for pair in (window, *args[:3]))
+    window, stride, padding, dilation = (
+        (list(pair or window) * 2)[:2] for pair in (window, *args[:3])
+    )
     shape = (*call.shape, *window)
     *outer, row, column, down, across = indexing.identity(shape)
     steps = zip((row, column), (down, across), stride, padding, dilation)

@@ -119,7 +119,9 @@ def slice_scatter(
     along = index[dim] - slice_start(start, call.shape[dim])
     bounds = [Bound(along, shape_of(part)[dim] * step), Bound(along % step, 1)]
     inside = call.add(core.WithinOp((), tensor(DType.i1, call.shape), bounds=bounds)).result
-    spread = call.pad(call.cast(part, call.dtype), replaced(index, dim, along // step), call.shape, 0)
+    spread = call.pad(
+        call.cast(part, call.dtype), replaced(index, dim, along // step), call.shape, 0
+    )
     return call.map("where", inside, spread, x, dtype=call.dtype)
 
 

@@ -32,9 +32,10 @@ class _Launch(ctypes.Structure):
 
 
 def _compiler() -> str:
-    compiler = shutil.which(os.environ.get("CXX") or "c++")
+    name = os.environ.get("CXX") or "c++"
+    compiler = shutil.which(name)
     if compiler is None:
-        what = f"A C++ compiler ({os.environ.get('CXX') or 'c++'}), needed to run CUDA kernels on the CPU,"
+        what = f"A C++ compiler ({name}), needed to run CUDA kernels on the CPU,"
         raise MissingDependencyError(what, "sudo apt install g++")
     return compiler
 
@@ -43,7 +44,15 @@ def _build(name: str, arguments: Sequence[str], text: str, includes: Path) -> Pa
     """A shared library, built from `text` and `arguments` unless the cache has it."""
 
     def make(output: Path) -> None:
-        command = [_compiler(), *_FLAGS, f"-I{_HERE}", f"-I{includes}", "-o", str(output), *arguments]
+        command = [
+            _compiler(),
+            *_FLAGS,
+            f"-I{_HERE}",
+            f"-I{includes}",
+            "-o",
+            str(output),
+            *arguments,
+        ]
         result = subprocess.run(command, input=text, capture_output=True, text=True)
         if result.returncode:
             raise KernelError(f"{name} does not compile for the CPU:\n{result.stderr[:4000]}")
@@ -64,7 +73,7 @@ def _emulator(types_header: str) -> ctypes.CDLL:
 
 
 def load(path: Path, symbol: str, shape: LaunchShape) -> CpuKernel:
-    entry = f"extern \"C\" void mlc_entry(void** p) {{ mlc::emulator::call(mlc::{symbol}, p); }}\n"
+    entry = f'extern "C" void mlc_entry(void** p) {{ mlc::emulator::call(mlc::{symbol}, p); }}\n'
     arguments = ["-O1", "-DMLC_CHECK_MODE", "-x", "c++", "-"]
     built = _build(path.name, arguments, path.read_text() + entry, path.parent)
     with _building:
@@ -96,7 +105,10 @@ def _encode(value: int | TensorMap[Tensor]) -> bytes:
     if isinstance(value, int):
         return struct.pack("q", value)
     size = value.buffer.element_size()
-    address, strides = value.buffer.data_ptr() + value.offset * size, [n * size for n in value.strides]
+    address, strides = (
+        value.buffer.data_ptr() + value.offset * size,
+        [n * size for n in value.strides],
+    )
     if any(n % 16 for n in (address, *strides[1:])) or max(value.box) > 256 or 0 in value.shape:
         raise KernelError(f"the copy engine cannot use {value._replace(buffer=hex(address))}")  # pyright: ignore
     fields = (n for part in (strides, value.shape, value.box) for n in (*part, 0, 0, 0)[:5])

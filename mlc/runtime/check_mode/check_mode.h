@@ -52,6 +52,7 @@ template <class... Parameters> void call(void (*kernel)(Parameters...), void** p
 u32 thread_index();
 u32 block_index();
 u32 block_count();
+u32 shared_base();
 void sync_warp();
 void sync_block();
 void sync_cluster();
@@ -69,7 +70,6 @@ void wgmma_commit();
 float f16_to_float(u16 bits);
 
 inline u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_index() % 32 ^ mask); }
-inline u32 shared_base() { return 1024; }
 inline void allow_next_kernel() {}
 inline void fence_barrier_init() {}
 inline void prefetch_tensor_map(const TensorMap*) {}

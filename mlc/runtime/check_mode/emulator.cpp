@@ -127,8 +127,14 @@ void check_global(const void* address, int bytes, bool writes) {
   check_range(address, bytes, writes);
 }
 
+u32 own_address(u32 address) {
+  if (address >> RANK_SHIFT != shared_base() >> RANK_SHIFT) fail("a shared address belongs to another block");
+  return address % (1 << RANK_SHIFT);
+}
+
 void* access_shared(u32 address, int bytes, bool writes) {
   Block& block = *current->block;
+  address = own_address(address);
   if (address < SHARED_START || address + bytes > block.shared.size()) fail("a shared access is out of bounds");
   if (address % bytes) fail("a shared access is misaligned");
   Touch now{int(current->index), block.everyone.round, block.warps[current->index / 32].syncs};
@@ -167,6 +173,7 @@ using namespace emulator;
 u32 thread_index() { return current->index; }
 u32 block_index() { return current->block->index; }
 u32 block_count() { return launch.blocks; }
+u32 shared_base() { return (current->block - cluster.data()) << RANK_SHIFT | SHARED_START; }
 void wait_for_previous_kernel() { current->has_waited_for_previous = true; }
 void sync_block() { meet(current->block->everyone, launch.threads, true, [] {}); }
 void sync_named(u32 id, u32 count) { meet(current->block->named[id % 16], count, true, [] {}); }

@@ -10,7 +10,7 @@ namespace mlc::emulator {
 namespace {
 
 Barrier& barrier_of(Block& block, u32 address) {
-  auto found = block.barriers.find(address);
+  auto found = block.barriers.find(own_address(address));
   if (found == block.barriers.end()) fail("race: a barrier is used before it is initialised");
   return found->second;
 }
@@ -98,7 +98,8 @@ void multiply(const QueuedProduct& product) {
 }  // namespace
 
 void copy_box(u32 destination, const TensorMap* encoded, u32 barrier, const int* at, int rank, int blocks) {
-  Copy copy{current->block, destination, barrier};
+  destination = own_address(destination);
+  Copy copy{current->block, destination, own_address(barrier)};
   std::memcpy(&copy.map, encoded, sizeof copy.map), std::memcpy(copy.at, at, sizeof copy.at);
   const MapFields& map = copy.map;
   if (map.rank != u32(rank)) fail("a copy's rank is not its tensor map's");
@@ -180,7 +181,7 @@ float f16_to_float(u16 bits) {
 
 void barrier_init(u32 barrier, u32 arrivals) {
   access_shared(barrier, 8, true);
-  current->block->barriers[barrier] = {arrivals, arrivals};
+  current->block->barriers[own_address(barrier)] = {arrivals, arrivals};
 }
 
 void barrier_arrive(u32 barrier) { arrive(barrier_of(*current->block, barrier)); }

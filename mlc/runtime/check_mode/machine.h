@@ -10,6 +10,7 @@
 namespace mlc::emulator {
 
 constexpr u32 SHARED_START = 1024, ROW_BYTES = 128;
+constexpr u32 RANK_SHIFT = 24;  // A shared address holds the rank of its block from this bit on.
 
 // Threads wait here until enough of them have arrived.
 struct Meeting { u32 arrived = 0, round = 0; };
@@ -75,6 +76,7 @@ template <class Last> void meet(Meeting& meeting, u32 expected, bool waits, Last
   }
 }
 
+u32 own_address(u32 address);
 void check_range(const void* address, u64 bytes, bool writes);
 void finish_copy(const Copy& copy);
 

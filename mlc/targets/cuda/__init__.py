@@ -16,7 +16,9 @@ class CudaTarget(HopperTarget):
 
     def schedules(self, kernel: fused.KernelOp) -> list[Record]:
         family = by_anchor(kernel, rows, matmul, attention)
-        return [s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)]
+        return [
+            s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)
+        ]
 
     def emit(self, kernel: tiled.KernelOp) -> KernelSource:
         return by_anchor(kernel, rows, matmul, attention).emit(KernelFile(kernel, self.sizes))

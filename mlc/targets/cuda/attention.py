@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from mlc.dialects import core, expr, fused, kernel
-from mlc.dialects.kernel import Kernel
+from mlc.dialects import core, expr, fused
+from mlc.dialects.kernel import Attention, Kernel, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import spelling, tensor_cores
@@ -41,25 +41,25 @@ class AttentionSchedule(TileSchedule):
     def faults(self, kernel: Kernel) -> dict[str, bool]:
         columns = expr.round_up(_widths(kernel)[1], 32)
         return {
-            "q, k and v must be contiguous along the head": any(map(is_column_major, _attention_of(kernel).operands)),
+            "q, k and v must be contiguous along the head": any(
+                map(is_column_major, main_loop(kernel, Attention).operands)
+            ),
             "tile.m must be 64, 128 or 192": self.tile["m"] not in (64, 128, 192),
             f"tile.n must be {columns}": self.tile["n"] != columns,
-            "tile.k must be a multiple of 16, up to 256": self.tile["k"] % 16 != 0 or self.tile["k"] > 256,
-            "the tile does not fit in registers": self.live_values(kernel) > (136 if self.consumers == 3 else 200),
-            "stages must be at least 2, and query_stages at least 1": self.stages < 2 or self.query_stages < 1,
+            "tile.k must be a multiple of 16, up to 256": self.tile["k"] % 16 != 0
+            or self.tile["k"] > 256,
+            "the tile does not fit in registers": self.live_values(kernel)
+            > (136 if self.consumers == 3 else 200),
+            "stages must be at least 2, and query_stages at least 1": self.stages < 2
+            or self.query_stages < 1,
             "the stages do not fit in shared memory": self.shared_bytes(kernel) > SHARED_BYTES,
             "turns need more than one consumer": self.turns and self.consumers == 1,
         }
 
 
-def _attention_of(definition: Kernel) -> kernel.Attention:
-    assert isinstance(definition.anchor, kernel.Attention)
-    return definition.anchor
-
-
 def _widths(definition: Kernel) -> tuple[int, int]:
     """The head sizes of the keys and of the values, as the tensor cores see them."""
-    _, k, v = (type_of(x).shape[-1] for x in _attention_of(definition).operands)
+    _, k, v = (type_of(x).shape[-1] for x in main_loop(definition, Attention).operands)
     assert isinstance(k, int) and isinstance(v, int)
     return -(-k // 16) * 16, -(-v // 8) * 8
 
@@ -69,7 +69,7 @@ class AttentionModel:
 
     def __init__(self, definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> None:
         self.kernel, self.multiprocessors = definition, multiprocessors
-        self.attention = _attention_of(definition)
+        self.attention = main_loop(definition, Attention)
         *batch, self.queries, _ = (max(sizes.hint(n), 1) for n in definition.extents.values())
         self.batches = sizes.hint(expr.product(batch))
         self.keys = sizes.hint(type_of(self.attention.operands[1]).shape[-2])
@@ -100,16 +100,21 @@ class AttentionModel:
         multiply = keys * sum(_widths(self.kernel)) / 32
         softmax = keys * (5 + len(self.attention.body.ops) / 2) + 150
         step = max(schedule.consumers * max(multiply, softmax * 0.8), multiply * 0.6 + softmax)
-        return waves * (-(-self.keys // keys) * step * (1 + 0.2 * (schedule.stages < 4 and self.keys > keys)) + 1200)
+        return waves * (
+            -(-self.keys // keys) * step * (1 + 0.2 * (schedule.stages < 4 and self.keys > keys))
+            + 1200
+        )
 
 
-def schedules(definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[AttentionSchedule]:
+def schedules(
+    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
+) -> list[AttentionSchedule]:
     model = AttentionModel(definition, sizes, multiprocessors)
     return sorted(model.candidates(), key=model.cycles)
 
 
 def emit(file: KernelFile) -> KernelSource:
-    schedule, attention = AttentionSchedule.of(file.kernel), _attention_of(file.kernel)
+    schedule, attention = AttentionSchedule.of(file.kernel), main_loop(file.kernel, Attention)
     q, k, _ = attention.operands
     keys, (width, value_width) = schedule.tile["k"], _widths(file.kernel)
     code = TensorCoreCode(file)
@@ -146,7 +151,10 @@ def emit(file: KernelFile) -> KernelSource:
         header="attention.cuh",
         dtype=dtype,
         schedule=constants,
-        products=[Product(dtype, keys), Product(dtype, value_width, False, True, from_registers=True)],
+        products=[
+            Product(dtype, keys),
+            Product(dtype, value_width, False, True, from_registers=True),
+        ],
         threads=launch["threads"],
         shared_bytes=schedule.shared_bytes(file.kernel),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from mlc.dialects import core, expr, fused, kernel, scalar
-from mlc.dialects.kernel import Kernel
+from mlc.dialects.kernel import Kernel, Matmul, main_loop
 from mlc.dialects.types import type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
@@ -32,7 +32,12 @@ class MatmulSchedule(TileSchedule):
 
     def accumulators(self, groups: int) -> int:
         """For each consumer thread."""
-        return self.tile["m"] * self.tile["n"] * groups // (128 * (1 if self.pingpong else self.consumers))
+        return (
+            self.tile["m"]
+            * self.tile["n"]
+            * groups
+            // (128 * (1 if self.pingpong else self.consumers))
+        )
 
     def stage_bytes(self, groups: int) -> int:
         return (self.tile["m"] + groups * self.tile["n"]) * DEPTH * 2 + BARRIER_BYTES
@@ -41,27 +46,26 @@ class MatmulSchedule(TileSchedule):
         return self.stages * self.stage_bytes(groups) + self.consumers * STAGING_BYTES
 
     def faults(self, kernel: Kernel) -> dict[str, bool]:
-        matmul = _matmul_of(kernel)
+        matmul = main_loop(kernel, Matmul)
         groups, rows = len(matmul.results), 64 * (1 if self.pingpong else self.consumers)
         columns = 32 if is_column_major(matmul.operands[1]) else 64
         alike = len({is_column_major(b) for b in matmul.operands[1:]}) == 1
         return {
             "the right operands must be laid out alike": not alike,
-            "consumers must be 1, 2 or 3, and 2 for pingpong": self.consumers > 3 or (self.pingpong and self.consumers != 2),
-            f"tile.m must be a multiple of {rows}, up to 256": self.tile["m"] % rows != 0 or self.tile["m"] > 256,
+            "consumers must be 1, 2 or 3, and 2 for pingpong": self.consumers > 3
+            or (self.pingpong and self.consumers != 2),
+            f"tile.m must be a multiple of {rows}, up to 256": self.tile["m"] % rows != 0
+            or self.tile["m"] > 256,
             f"tile.n must be a multiple of {columns}": self.tile["n"] % columns != 0,
             f"tile.n must be at most {256 // groups}": groups * self.tile["n"] > 256,
             f"tile.k must be {DEPTH}": self.tile["k"] != DEPTH,
-            "the accumulators do not fit in registers": self.accumulators(groups) > (128 if self.consumers == 3 else 192),
+            "the accumulators do not fit in registers": self.accumulators(groups)
+            > (128 if self.consumers == 3 else 192),
             "stages must be at least 2": self.stages < 2,
             "the stages do not fit in shared memory": self.shared_bytes(groups) > SHARED_BYTES,
-            "cluster must be 1 or 2, and divide blocks": self.cluster not in (1, 2) or self.blocks % self.cluster != 0,
+            "cluster must be 1 or 2, and divide blocks": self.cluster not in (1, 2)
+            or self.blocks % self.cluster != 0,
         }
-
-
-def _matmul_of(definition: Kernel) -> kernel.Matmul:
-    assert isinstance(definition.anchor, kernel.Matmul)
-    return definition.anchor
 
 
 class MatmulModel:
@@ -69,8 +73,10 @@ class MatmulModel:
 
     def __init__(self, definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> None:
         self.kernel, self.multiprocessors = definition, multiprocessors
-        matmul = _matmul_of(definition)
-        *batch, self.rows, self.columns = (max(sizes.hint(n), 1) for n in definition.extents.values())
+        matmul = main_loop(definition, Matmul)
+        *batch, self.rows, self.columns = (
+            max(sizes.hint(n), 1) for n in definition.extents.values()
+        )
         self.batches = sizes.hint(expr.product(batch))
         self.steps = -(-sizes.hint(type_of(matmul.operands[0]).shape[-1]) // DEPTH)
         self.groups = len(matmul.results)
@@ -86,19 +92,27 @@ class MatmulModel:
 
     def candidates(self) -> Iterator[MatmulSchedule]:
         shapes = ((64, 1, False), (128, 2, False), (256, 2, False), (64, 2, True), (128, 2, True))
-        for (rows, consumers, pingpong), columns, cluster in product(shapes, range(32, 257, 32), (1, 2)):
+        for (rows, consumers, pingpong), columns, cluster in product(
+            shapes, range(32, 257, 32), (1, 2)
+        ):
             tile = {"m": rows, "n": columns, "k": DEPTH}
-            panel = max(_L2_PANEL_BYTES // max(columns * self.groups * self.steps * DEPTH * 2, 1), 8)
+            panel = max(
+                _L2_PANEL_BYTES // max(columns * self.groups * self.steps * DEPTH * 2, 1), 8
+            )
             blocks = max(self.multiprocessors // cluster, 1) * cluster
             panel = min(panel, -(-self.columns // columns))
             schedule = MatmulSchedule(tile, 2, consumers, blocks, panel, pingpong, cluster)
             is_one_wave = self.tiles(schedule) <= self.multiprocessors
             # Half the shared memory is left to the next kernel where start-up time matters.
             is_lean = is_one_wave and schedule.accumulators(self.groups) <= 64
-            room = (SHARED_BYTES // 2 - 1024 if is_lean else SHARED_BYTES) - consumers * STAGING_BYTES
+            room = (
+                SHARED_BYTES // 2 - 1024 if is_lean else SHARED_BYTES
+            ) - consumers * STAGING_BYTES
             stages = min(room // schedule.stage_bytes(self.groups), 8)
             schedule = replace(schedule, stages=stages, prefetch=min(self.steps, 64) * is_one_wave)
-            fits = schedule.accumulators(self.groups) <= (160 if self.streams <= self.groups else 128)
+            fits = schedule.accumulators(self.groups) <= (
+                160 if self.streams <= self.groups else 128
+            )
             if stages >= 3 and fits and not any(schedule.faults(self.kernel).values()):
                 yield schedule
 
@@ -113,17 +127,24 @@ class MatmulModel:
         epilogue = elements * self.epilogue_work / 128 * (1 + 0.6 / warps) + 300
         start = 400 * (schedule.cluster - 1)
         if schedule.pingpong:
-            return start + main_loop + epilogue + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
+            return (
+                start
+                + main_loop
+                + epilogue
+                + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
+            )
         return start + waves * (main_loop + epilogue)
 
 
-def schedules(definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[MatmulSchedule]:
+def schedules(
+    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
+) -> list[MatmulSchedule]:
     model = MatmulModel(definition, sizes, multiprocessors)
     return sorted(model.candidates(), key=model.cycles)
 
 
 def emit(file: KernelFile) -> KernelSource:
-    schedule, matmul = MatmulSchedule.of(file.kernel), _matmul_of(file.kernel)
+    schedule, matmul = MatmulSchedule.of(file.kernel), main_loop(file.kernel, Matmul)
     a, b = matmul.operands[:2]
     groups, tile = len(matmul.results), schedule.tile
     # The tensor cores call an operand transposed if it is not contiguous along K.

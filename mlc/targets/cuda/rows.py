@@ -39,9 +39,14 @@ class RowSchedule(TileSchedule):
         return {
             'along must be "m" or "n"': self.along not in ("m", "n"),
             "vector must be 1, 2, 4, 8 or 16": self.vector not in (1, 2, 4, 8, 16),
-            "a block needs whole warps, and at most 1024 threads": threads % 32 != 0 or threads > 1024,
-            "the threads along a vector must divide 32 or be a multiple of it": 32 % fast != 0 != fast % 32,
-            "threads times vector must divide the tile": any(self.tile[n] % self.axis(n).stride for n in "mn"),
+            "a block needs whole warps, and at most 1024 threads": threads % 32 != 0
+            or threads > 1024,
+            "the threads along a vector must divide 32 or be a multiple of it": 32 % fast
+            != 0
+            != fast % 32,
+            "threads times vector must divide the tile": any(
+                self.tile[n] % self.axis(n).stride for n in "mn"
+            ),
             "a thread can hold at most 256 elements of a tile": elements > 256 * threads,
         }
 
@@ -50,13 +55,17 @@ def schedules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     """The rules' choice, then the same with more or fewer threads for each row."""
     first = _by_rules(kernel, sizes, multiprocessors)
     found = [first]
-    for threads_m, threads_n in product({1, 2, 4, 8, first.threads_m}, (8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 640)):
+    for threads_m, threads_n in product(
+        {1, 2, 4, 8, first.threads_m}, (8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 640)
+    ):
         other = replace(first, threads_m=threads_m, threads_n=threads_n)
         step, columns = other.axis("n").stride, sizes.hint(kernel.extents["n"])
         repeats = -(-min(first.tile["n"], columns) // step)
         other = replace(other, tile={"m": other.axis("m").stride, "n": repeats * step})
         is_tight = other.tile["n"] <= 1.2 * first.tile["n"] and 1 <= repeats <= 9
-        is_shaped = 64 <= threads_m * threads_n <= max(256, threads_n) and (kernel.anchor or threads_m == 1)
+        is_shaped = 64 <= threads_m * threads_n <= max(256, threads_n) and (
+            kernel.anchor or threads_m == 1
+        )
         if is_tight and is_shaped and other not in found and not any(other.faults(kernel).values()):
             found.append(other)
     return found
@@ -82,7 +91,9 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
         threads = min(next_power_of_two(vectors), 32)
     else:
         limit = 1024 if is_large else 512
-        fitting = (min(-(-vectors // (32 * r)) * 32, limit) for r in range(min(most_repeats, 4), 0, -1))
+        fitting = (
+            min(-(-vectors // (32 * r)) * 32, limit) for r in range(min(most_repeats, 4), 0, -1)
+        )
         threads = min(fitting, key=lambda count: -vectors % count * 8 // vectors)
     repeats = -(-vectors // threads)
     if repeats > (most_repeats if is_large else 8) or expr.symbols(kernel.extents["n"]):
@@ -114,7 +125,10 @@ def emit(file: KernelFile) -> KernelSource:
     starts = {
         axis.name: " + ".join(
             f"{part} * {step}" if step != 1 else part
-            for part, step in ((corners[axis.name], kernel.tile[axis.name]), (lanes[axis.name], axis.width))
+            for part, step in (
+                (corners[axis.name], kernel.tile[axis.name]),
+                (lanes[axis.name], axis.width),
+            )
             if part != "0"
         )
         or "0"
@@ -147,7 +161,9 @@ def _loads_first(ops: list[Op], schedule: RowSchedule) -> list[Op]:
     """Starts loads as early as the registers allow, so that their latencies overlap."""
 
     def registers(load: tiled.LoadOp) -> int:
-        counts = map(max, (1, 1), map(floordiv, load.type.shape, (schedule.threads_m, schedule.threads_n)))
+        counts = map(
+            max, (1, 1), map(floordiv, load.type.shape, (schedule.threads_m, schedule.threads_n))
+        )
         return -(-math.prod(counts) * load.type.dtype.size // 4)
 
     waiting = deque(op for op in ops if isinstance(op, tiled.LoadOp) and not op.checks)

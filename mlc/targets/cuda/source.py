@@ -27,7 +27,9 @@ class KernelFile:
     def code(self, rows: Axis, columns: Axis) -> TileCode:
         return TileCode((rows, columns), self.index, self.buffers)
 
-    def split(self, position: str, extents: dict[str, Any], wanted: Sequence[str]) -> dict[str, str]:
+    def split(
+        self, position: str, extents: dict[str, Any], wanted: Sequence[str]
+    ) -> dict[str, str]:
         """The `wanted` indices of the grid point number `position`."""
         whole = expr.index(position, expr.product(extents.values()))
         parts = dict(zip(extents, indexing.unflatten(whole, tuple(extents.values()))))

@@ -28,7 +28,7 @@ def register_type(dtype: DType) -> str:
 
 
 class IndexSpeller:
-    """Writes expressions in `Index`. It is unsigned, so one comparison tests both ends of a bound."""
+    """Writes expressions in `Index`, which is unsigned, so one comparison tests a bound."""
 
     def __init__(self, is_narrow: bool) -> None:
         self.type = "u32" if is_narrow else "u64"
@@ -45,7 +45,9 @@ class IndexSpeller:
 
     def condition(self, bounds: Sequence[Bound]) -> str:
         def test(value: Size, extent: Size) -> str:
-            return f"{f'Index({value})' if isinstance(value, int) else self(value)} < {self(extent)}"
+            return (
+                f"{f'Index({value})' if isinstance(value, int) else self(value)} < {self(extent)}"
+            )
 
         return " && ".join(test(*bound) for bound in bounds) or "true"
 
@@ -63,7 +65,9 @@ def constant(value: float, dtype: DType) -> str:
     if not dtype.is_float:
         return f"{dtype.name}({exact if exact > -(2**63) else '1ull << 63'})"
     if not math.isfinite(exact):
-        text = "not_a_number()" if math.isnan(exact) else "-infinity()" if exact < 0 else "infinity()"
+        text = (
+            "not_a_number()" if math.isnan(exact) else "-infinity()" if exact < 0 else "infinity()"
+        )
         return f"f64({text})" if dtype is DType.f64 else text
     # Nine digits identify any float.
     text = repr(exact) if dtype is DType.f64 else repr(float(f"{exact:.9g}")) + "f"

@@ -40,10 +40,14 @@ class TensorCoreCode:
         """Adds the function `operand`, which gives the matrices of one batch."""
         dims = moving_batch_dims(self.file.kernel)
         maps = [tensor_map(window, dims, rows) for window, rows in zip(windows, box_rows)]
-        self.lines += ["auto operand = [&](int which, Index batch) INLINE {", *self._batch_indices()]
+        self.lines += [
+            "auto operand = [&](int which, Index batch) INLINE {",
+            *self._batch_indices(),
+        ]
         for number, held in enumerate(maps):
             places = map(self.file.index, batch_coordinates(self.file.kernel, held))
-            matrix = f"Matrix<{len(held.shape)}>{{&map{number}, {{{', '.join(f'int({p})' for p in places)}}}}}"
+            batch = ", ".join(f"int({place})" for place in places)
+            matrix = f"Matrix<{len(held.shape)}>{{&map{number}, {{{batch}}}}}"
             test = f"if (which == {number}) " if number + 1 < len(maps) else ""
             self.lines.append(f"  {test}return {matrix};")
         self.lines += ["};", ""]
@@ -69,11 +73,15 @@ class TensorCoreCode:
             for op in early:
                 code.load(op)
             code.lines.append("return fetched;")
-        with code.block(f"auto {second} = [&]({corner}, auto& fetched, auto& values) INLINE {{", "};"):
+        with code.block(
+            f"auto {second} = [&]({corner}, auto& fetched, auto& values) INLINE {{", "};"
+        ):
             code.lines += indices
             code.add(op for op in ops if op not in early)
             if result is not None:
-                code.lines.append(code.each(WHOLE, f"values[i][j] = {code.element(result, WHOLE)};"))
+                code.lines.append(
+                    code.each(WHOLE, f"values[i][j] = {code.element(result, WHOLE)};")
+                )
         self.lines += [*code.lines, ""]
 
     def _batch_indices(self) -> list[str]:

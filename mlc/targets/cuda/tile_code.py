@@ -99,7 +99,9 @@ class TileCode:
                     literal = spelling.constant(op.value, op.type.dtype)
                     self.values[op.result] = Held(literal, is_array=False)
                 case core.IndexOp():
-                    self.define(op.result, self.grains([op.value]), self.index.signed(op.value), [op.value])
+                    self.define(
+                        op.result, self.grains([op.value]), self.index.signed(op.value), [op.value]
+                    )
                 case core.WithinOp():
                     condition = self.index.condition(op.bounds)
                     self.define(op.result, self.grains([], op.bounds), condition, _sizes(op.bounds))
@@ -113,7 +115,9 @@ class TileCode:
                 case _:
                     raise AssertionError(f"{op.name} is not elementwise")
 
-    def element(self, value: SSAValue, grains: Grains, counters: tuple[str, str] = ("i", "j")) -> str:
+    def element(
+        self, value: SSAValue, grains: Grains, counters: tuple[str, str] = ("i", "j")
+    ) -> str:
         """The value at `counters`, in a loop of `grains`."""
         held = self.values[value]
         if not held.is_array:
@@ -140,7 +144,9 @@ class TileCode:
         body = f"{{ Index {', '.join(positions)}; {statement} }}" if positions else statement
         return "EACH({}, {}) {}".format(*self.extents(grains), body)
 
-    def define(self, result: SSAValue, grains: Grains, value: str, uses: Iterable[Size] = ()) -> str:
+    def define(
+        self, result: SSAValue, grains: Grains, value: str, uses: Iterable[Size] = ()
+    ) -> str:
         name, kind = self.new_name(), spelling.register_type(type_of(result).dtype)
         self.values[result] = Held(name, grains)
         declaration = "{} {}[{}][{}];".format(kind, name, *self.extents(grains))
@@ -181,7 +187,9 @@ class TileCode:
             return spelling.call(scalar.REDUCTIONS[op.kind], [a, b], dtype, dtype)
 
         whole, total = (rows, Grain.PER_ELEMENT), f"{name}[i][0]"
-        self.lines.append(self.each(whole, f"{total} = {combine(total, self.element(source, whole))};"))
+        self.lines.append(
+            self.each(whole, f"{total} = {combine(total, self.element(source, whole))};")
+        )
         if threads > 1:
             function = f"[]({dtype.name} a, {dtype.name} b) {{ return {combine('a', 'b')}; }}"
             place = f"shared_base() + {scratch}"
@@ -194,7 +202,9 @@ class TileCode:
         name, held = self.new_name(), list(grains)
         if vector is not None:
             held[vector] = Grain.PER_ELEMENT
-        self.values[op.result] = Held(prefix + name, (held[0], held[1]), True, vector, is_packed=True)
+        self.values[op.result] = Held(
+            prefix + name, (held[0], held[1]), True, vector, is_packed=True
+        )
         return "{} {}[{}][{}]".format(self._packed_type(op, vector), name, *self.extents(grains))
 
     def load(self, op: tiled.LoadOp) -> None:
@@ -205,7 +215,9 @@ class TileCode:
         inner, counters = list(grains), ["i", "j"]
         if vector is not None:
             axis, inner[vector] = self.axes[vector], Grain.PER_ELEMENT
-            counters[vector] = f"({counters[vector]} * {axis.width} + e)" if axis.vectors > 1 else "e"
+            counters[vector] = (
+                f"({counters[vector]} * {axis.width} + e)" if axis.vectors > 1 else "e"
+            )
         value = self.element(op.operands[1], (inner[0], inner[1]), (counters[0], counters[1]))
         function = f"[&](int e) INLINE {{ return {value}; }}"
         self._access(op, f"{self._packed_type(op, vector)}::store", [function])

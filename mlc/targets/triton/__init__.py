@@ -14,7 +14,9 @@ class TritonTarget(HopperTarget):
 
     def schedules(self, kernel: fused.KernelOp) -> list[Record]:
         family = by_anchor(kernel, rows, matmul, attention)
-        return [s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)]
+        return [
+            s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)
+        ]
 
     def emit(self, kernel: tiled.KernelOp) -> KernelSource:
         code = TileCode(kernel, self.sizes, self.config.arch)

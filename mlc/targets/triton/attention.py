@@ -26,12 +26,15 @@ def _pieces(window: SSAValue) -> list[tuple[int, int]]:
     return [(0, whole // 2), (whole // 2, rest)] if rest < whole // 2 else [(0, whole)]
 
 
-def schedules(definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[TritonSchedule]:
-    assert isinstance(attention := definition.anchor, kernel.Attention)
+def schedules(
+    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
+) -> list[TritonSchedule]:
+    attention = kernel.main_loop(definition, kernel.Attention)
     *batch, queries, _ = map(sizes.hint, definition.extents.values())
     width = max(sum(_pieces(x)[-1]) for x in attention.operands)
     is_large = math.prod(batch) * (queries // 128) >= 2 * multiprocessors and width <= 128
-    shapes = [(128, 64, 8), (64, 64, 4)][:: 1 if is_large else -1] + [(128, 64, 4), (128, 128, 8)]
+    shapes = [(128, 64, 8), (128, 64, 4), (128, 128, 8)]
+    shapes.insert(is_large, (64, 64, 4))
     columns, stages = sum(_pieces(attention.operands[2])[-1]), 3 if width <= 128 else 2
     shapes = shapes if width <= 128 else shapes[:1]
     return [TritonSchedule({"m": m, "n": columns, "k": k}, warps, stages) for m, k, warps in shapes]
@@ -39,17 +42,23 @@ def schedules(definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: in
 
 def emit(code: TileCode) -> KernelSource:
     definition, schedule = code.kernel, TritonSchedule.of(code.kernel)
-    assert isinstance(attention := definition.anchor, kernel.Attention)
+    attention = kernel.main_loop(definition, kernel.Attention)
     q, k, v = attention.operands
     rows, step, keys = definition.tile["m"], definition.tile["k"], type_of(k).shape[-2]
     if definition.tile["n"] != sum(_pieces(v)[-1]):
         raise InvalidIRError(f"@{definition.symbol}: tile.n must be {sum(_pieces(v)[-1])}")
-    counts = {"tile_m" if name == "m" else name: n for name, n in definition.tile_counts.items() if name != "n"}
+    counts = {
+        "tile_m" if name == "m" else name: n
+        for name, n in definition.tile_counts.items()
+        if name != "n"
+    }
     code.split("block", counts)
     code.span("m", f"tile_m * {rows}", rows, is_column=False)
     for number, piece in enumerate(_pieces(q)):
         code.lines.append(f"q{number} = {_load(code, q, 'm', rows, piece)}")
-    code.lines += [f"result{i} = tl.zeros([{rows}, {w}], tl.float32)" for i, (_, w) in enumerate(_pieces(v))]
+    code.lines += [
+        f"result{i} = tl.zeros([{rows}, {w}], tl.float32)" for i, (_, w) in enumerate(_pieces(v))
+    ]
     code.lines.append(f'top = tl.full([{rows}, 1], float("-inf"), tl.float32)')
     code.lines.append(f"total = tl.zeros([{rows}, 1], tl.float32)")
 
@@ -60,20 +69,33 @@ def emit(code: TileCode) -> KernelSource:
         code.span("k", f"tl.cast(start, {code.index_type})", step, is_column=True)
         for number, piece in enumerate(_pieces(k)):
             earlier = ", scores" * bool(number)
-            code.lines.append(f"scores = tl.dot(q{number}, {_load(code, k, 'key', step, piece)}.T{earlier})")
+            code.lines.append(
+                f"scores = tl.dot(q{number}, {_load(code, k, 'key', step, piece)}.T{earlier})"
+            )
         code.define(attention.body.args[0], f"scores * {attention.scale!r}")
         code.add(list(core.ops_of(attention.body))[:-1])
-        code.lines.append(f"scores = tl.broadcast_to({code.names[attention.modified_score]}, [{rows}, {step}])")
-        visible = ["(k <= m)"] * attention.causal + [f"(k < {spelling.index(keys)})"] * (keys % step != 0)
+        code.lines.append(
+            f"scores = tl.broadcast_to({code.names[attention.modified_score]}, [{rows}, {step}])"
+        )
+        visible = ["(k <= m)"] * attention.causal + [f"(k < {spelling.index(keys)})"] * (
+            keys % step != 0
+        )
         if visible:
             code.lines.append(f'scores = tl.where({" & ".join(visible)}, scores, float("-inf"))')
-        code.lines.append("weights, shrink, top, total = prelude.softmax_step(scores.to(tl.float32), top, total)")
+        code.lines.append(
+            "weights, shrink, top, total = prelude.softmax_step(scores.to(tl.float32), top, total)"
+        )
         code.lines.append(f"weights = weights.to({spelling.type_name(type_of(v).dtype)})")
         for number, piece in enumerate(_pieces(v)):
             values = _load(code, v, "key", step, piece)
-            code.lines.append(f"result{number} = tl.dot(weights, {values}, result{number} * shrink)")
+            code.lines.append(
+                f"result{number} = tl.dot(weights, {values}, result{number} * shrink)"
+            )
 
-    code.lines.append("inverse = " + ("tl.where(total == 0, 0.0, 1 / total)" if attention.zero_masked_rows else "1 / total"))
+    code.lines.append(
+        "inverse = "
+        + ("tl.where(total == 0, 0.0, 1 / total)" if attention.zero_masked_rows else "1 / total")
+    )
     for number, (start, width) in enumerate(_pieces(v)):
         code.span("n", f"tl.cast({start}, {code.index_type})", width, is_column=True)
         code.define(attention.result, f"result{number} * inverse")
@@ -86,8 +108,12 @@ def _load(code: TileCode, value: SSAValue, row: str, rows: int, piece: tuple[int
     window, (start, width) = window_of(value), piece
     *batch, length, head = window.type.shape
     names = list(code.kernel.extents.items())[:-2]
-    position: list[Size] = [expr.index(name, n) // (n // own) for (name, n), own in zip(names, batch)]
-    corner = window.offset + indexing.offset((*position, expr.symbol(row), start), window.type.strides)
+    position: list[Size] = [
+        expr.index(name, n) // (n // own) for (name, n), own in zip(names, batch)
+    ]
+    corner = window.offset + indexing.offset(
+        (*position, expr.symbol(row), start), window.type.strides
+    )
     columns = f"tl.arange(0, {width})[None, :]"
     tests = spelling.conditions([Bound(expr.symbol(row), length)] * (length % rows != 0))
     tests += [f"({columns} < {head - start})"] * (not expr.non_negative(head - start - width))

@@ -7,7 +7,9 @@ from mlc.targets.triton.schedule import TritonSchedule
 from mlc.targets.triton.tile_code import TileCode
 
 
-def schedules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> list[TritonSchedule]:
+def schedules(
+    kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
+) -> list[TritonSchedule]:
     first = _by_rules(kernel, sizes, multiprocessors)
     others = (first.warps // 2, first.warps * 2, first.warps // 4)
     return [first, *(TritonSchedule(first.tile, warps) for warps in others if 1 <= warps <= 32)]
@@ -21,7 +23,9 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     if kernel.anchor is None:
         return TritonSchedule({"m": 1, "n": min(128 * vector, width)}, 4)
     if analysis.streams_along_rows(kernel, sizes):
-        stacked = min(next_power_of_two(rows), vector * (32 if rows >= 256 * multiprocessors else 8))
+        stacked = min(
+            next_power_of_two(rows), vector * (32 if rows >= 256 * multiprocessors else 8)
+        )
         width = min(width, 2048 // stacked)
     else:
         is_persistent = width <= 8192 and not expr.symbols(kernel.extents["n"])

@@ -18,7 +18,9 @@ class TritonSchedule(TileSchedule):
         free = "n" if isinstance(kernel.anchor, dialect.Attention) else None
         sizes = [self.warps, *(size for name, size in self.tile.items() if name != free)]
         return {
-            "warps and tile sizes must be powers of two": any(n != next_power_of_two(n) for n in sizes),
+            "warps and tile sizes must be powers of two": any(
+                n != next_power_of_two(n) for n in sizes
+            ),
             "a block has at most 32 warps": self.warps > 32,
             "a tile holds at most 2**20 elements": self.tile["m"] * self.tile["n"] > 2**20,
             "tile sizes must be at least 16": has_dot and min(self.tile.values()) < 16,

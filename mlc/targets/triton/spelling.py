@@ -57,7 +57,9 @@ def constant(value: float, dtype: DType, shape: Sequence[Size] = (1, 1)) -> str:
     exact, held = dtype.convert(value), dtype.widened
     if dtype.is_float and exact == 0 and math.copysign(1, exact) < 0:  # `tl.full` drops this sign.
         bits = DType.i64 if held is DType.f64 else DType.i32
-        (number,) = struct.unpack(">q" if bits is DType.i64 else ">i", b"\x80".ljust(bits.size, b"\0"))
+        (number,) = struct.unpack(
+            ">q" if bits is DType.i64 else ">i", b"\x80".ljust(bits.size, b"\0")
+        )
         return f"{constant(number, bits, shape)}.to({type_name(held)}, bitcast=True)"
     text = repr(exact) if math.isfinite(exact) else f'float("{exact}")'
     return f"tl.full({list(shape)}, {text}, {type_name(held)})"
@@ -71,10 +73,18 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     if function in operators or (function == "div" and result.is_half):
         return f" {operators.get(function, '/')} ".join(operands)
     if function == "neg":
-        return f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"  # `-x` is `0 - x`.
+        return (
+            f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"
+        )  # `-x` is `0 - x`.
     if function == "bitwise_not":
         return f"{operands[0]} == 0" if compute is DType.i1 else f"~{operands[0]}"
-    library = "tl" if function in ("where", "abs") else "prelude" if function in _IN_PRELUDE else "libdevice"
+    library = (
+        "tl"
+        if function in ("where", "abs")
+        else "prelude"
+        if function in _IN_PRELUDE
+        else "libdevice"
+    )
     return f"{library}.{'rint' if function == 'round' else function}({', '.join(operands)})"
 
 

@@ -25,7 +25,9 @@ class TileCode:
         self.kernel = definition
         self.index_type = "tl.int32" if fits_32_bits(definition, sizes) else "tl.int64"
         self.names: dict[SSAValue, str] = dict(kernel.buffer_names(definition))
-        self.signature = {name: "*" + spelling.signature_name(type_of(b).dtype) for b, name in self.names.items()}
+        self.signature = {
+            name: "*" + spelling.signature_name(type_of(b).dtype) for b, name in self.names.items()
+        }
         self.tensor_maps: list[TensorMap] = []
         self.columns = "n"
         """The index that runs along a tile's columns, and how many there are."""
@@ -46,11 +48,15 @@ class TileCode:
         """Defines a name for each index of the grid point number `position`."""
         whole = expr.index(position, expr.product(extents.values()))
         for name, value in zip(extents, indexing.unflatten(whole, tuple(extents.values()))):
-            self.lines.append(f"{name} = {spelling.index(value) if value != 0 else f'{position} * 0'}")
+            self.lines.append(
+                f"{name} = {spelling.index(value) if value != 0 else f'{position} * 0'}"
+            )
 
     def span(self, name: str, start: str, size: int, is_column: bool) -> None:
         """Defines the index `name` as `size` values from `start` on."""
-        self.lines.append(f"{name} = {start} + tl.arange(0, {size})[{'None, :' if is_column else ':, None'}]")
+        self.lines.append(
+            f"{name} = {start} + tl.arange(0, {size})[{'None, :' if is_column else ':, None'}]"
+        )
         if is_column:
             self.columns, self.width = name, size
 
@@ -67,9 +73,14 @@ class TileCode:
         for op in ops:
             match op:
                 case core.ConstantOp():
-                    self.define(op.result, spelling.constant(op.value, op.type.dtype, self.shape(op.result)))
+                    self.define(
+                        op.result, spelling.constant(op.value, op.type.dtype, self.shape(op.result))
+                    )
                 case core.IndexOp():
-                    self.define(op.result, f"{spelling.constant(0, DType.i64)} + {spelling.operand(op.value)}")
+                    self.define(
+                        op.result,
+                        f"{spelling.constant(0, DType.i64)} + {spelling.operand(op.value)}",
+                    )
                 case core.WithinOp():
                     tests = [spelling.constant(True, DType.i1), *spelling.conditions(op.bounds)]
                     self.define(op.result, " & ".join(tests))
@@ -113,12 +124,17 @@ class TileCode:
         tests = spelling.conditions(op.guards)
         for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
             wanted = " & ".join(tests) or "True"
-            self.lines.append(f"ok = prelude.checked({wanted}, {self.names[lookup]}, {spelling.index(size)})")
+            self.lines.append(
+                f"ok = prelude.checked({wanted}, {self.names[lookup]}, {spelling.index(size)})"
+            )
             self.lines.append(f"i{number} = {self.names[lookup]}.to({self.index_type})")
             tests = ["ok"]
         addressed = expr.symbols(op.offset)
         used = addressed | {name for bound in op.guards for name in expr.symbols(bound.value)}
-        own = (self.kernel.tile["m"] if "m" in used else 1, self.width if self.columns in used else 1)
+        own = (
+            self.kernel.tile["m"] if "m" in used else 1,
+            self.width if self.columns in used else 1,
+        )
         shape = indexing.broadcast_shapes([own, *(tuple(self.shape(tile)) for tile in tiles)])
         assert shape is not None
         pointers = f"{self.names[op.buffer]} + {spelling.operand(op.offset)}"
@@ -130,7 +146,9 @@ class TileCode:
     def _load(self, op: tiled.LoadOp) -> None:
         pointers, mask = self._access(op, [op.result])
         value, dtype = f"tl.load({pointers}{mask}{', other=0' * bool(mask)})", op.type.dtype
-        self.define(op.result, value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_half))
+        self.define(
+            op.result, value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_half)
+        )
 
     def _store(self, op: tiled.StoreOp) -> None:
         pointers, mask = self._access(op, op.operands[1:])
@@ -146,8 +164,6 @@ class TileCode:
             self.add(body)
             for carried, value in zip(op.body.args, returned.operands):
                 self.lines.append(f"{self.names[carried]} = {self.names[value]}")
-
-
 
 
 def _rounded(value: str, op: Op) -> str:

@@ -33,14 +33,16 @@ class KernelBuilder:
         if group.anchors:
             extents = group.anchors[0].domain
         else:
-            extents = (group.size // group.columns, group.columns) if group.columns else (1, group.size)
+            extents = (
+                (group.size // group.columns, group.columns) if group.columns else (1, group.size)
+            )
         names = [*(f"b{dim}" for dim in range(len(extents) - 2)), "m", "n"]
         self.point = tuple(map(expr.index, names, extents))
         position = {"p": indexing.flatten(self.point, extents)}
         scope = _Scope(self, self.block)
         if group.anchors:
             self._add_anchors(group.anchors, scope)
-        for node in sorted(group.members, key=lambda node: node.number):
+        for node in _in_order(group.members):
             node.index = tuple(expr.substitute(i, position) for i in node.index)
             scope.build.location = node.op.location
             if isinstance(node.op, graph.ScatterOp | graph.AssignOp):
@@ -51,7 +53,9 @@ class KernelBuilder:
             if node.op.result in needed:
                 self._store(node, scope)
         domain = [Bound(expr.symbol(name), extent) for name, extent in zip(names, extents)]
-        self.kernel = fused.KernelOp(body=self.block, symbol="", inputs=len(self.inputs), domain=domain)
+        self.kernel = fused.KernelOp(
+            body=self.block, symbol="", inputs=len(self.inputs), domain=domain
+        )
         self.kernel.location = (group.anchors or group.members)[0].op.location
 
     def input(self, root: SSAValue) -> SSAValue:
@@ -81,7 +85,9 @@ class KernelBuilder:
     def _update(self, node: Node, scope: "_Scope") -> None:
         op, target = node.op, node.op.operands[0]
         value, *lookups = (scope.value(x, i, ()) for x, i, _ in operands_at(op, node.index))
-        index, checks = looked_up(op, node.index) if isinstance(op, graph.ScatterOp) else (node.index, ())
+        index, checks = (
+            looked_up(op, node.index) if isinstance(op, graph.ScatterOp) else (node.index, ())
+        )
         buffer = self._buffer(target, len(self.inputs) + len(self.updated), "out")
         self.updated.append((target, op.result if op.results else None))
         address = self.nodes.places[target].address(index)
@@ -126,7 +132,24 @@ def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
     pairs = zip(op.index, type_of(op.source).shape)
     sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
     lookups = {name: expr.index(name, size) for name, size in sizes.items()}
-    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (*sizes.values(),)
+    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (
+        *sizes.values(),
+    )
+
+
+def _in_order(members: list[Node]) -> list[Node]:
+    """A member that is only stored follows the last one that it needs, to free its registers."""
+    numbers: dict[SSAValue, int] = {
+        result: node.number for node in members for result in node.op.results
+    }
+    read = {read.value for node in members for read in node.reads}
+
+    def place(node: Node) -> tuple[int, int]:
+        needs = [numbers[read.value] for read in node.reads if read.value in numbers]
+        is_last = needs and read.isdisjoint(node.op.results)
+        return max(needs) if is_last else node.number, node.number
+
+    return sorted(members, key=place)
 
 
 def _is_new_tensor(value: SSAValue) -> bool:
@@ -171,7 +194,11 @@ class _Scope:
                 result = operands[0]
             case graph.PadOp() | graph.ConcatOp():
                 is_pad = isinstance(op, graph.PadOp)
-                result = self.add(core.ConstantOp((), element, value=op.fill)) if is_pad else operands.pop()
+                result = (
+                    self.add(core.ConstantOp((), element, value=op.fill))
+                    if is_pad
+                    else operands.pop()
+                )
                 for part, (_, _, bounds) in reversed(list(zip(operands, reads))):
                     result = self._select(bounds, part, result)
             case graph.GatherOp():

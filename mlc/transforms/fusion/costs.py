@@ -103,5 +103,7 @@ def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:
             keys = type_of(user.operands[1]).shape[-2]
             found.append(sizes.hint(user.type.numel // user.type.shape[-1] * keys))
         else:
-            found.append(sizes.hint(type_of(user.result if isinstance(user, core.MapOp) else value).numel))
+            found.append(
+                sizes.hint(type_of(user.result if isinstance(user, core.MapOp) else value).numel)
+            )
     return found

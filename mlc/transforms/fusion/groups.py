@@ -84,7 +84,7 @@ class _Grouper:
             root = self.nodes.places[read.value].root
             if producer := self.producers.get(root):
                 direct = root is read.value and not isinstance(producer.op, graph.ScatterOp)
-                link = Read(root, read.index if direct else None)
+                link = Read(root, read.at if direct else None)
                 group.inputs.setdefault(self.groups[producer], []).append((node, link))
                 self.groups[producer].users[group] = None
         self.groups[node] = group
@@ -123,7 +123,10 @@ class _Grouper:
             if second.is_pointwise:
                 moved, renumbering = second, _at(unread, written)
                 aligned = all(a == _at(b, renumbering) for a, b in links)
-            elif first.is_pointwise and (unwritten := indexing.invert(written, "p", count)) is not None:
+            elif (
+                first.is_pointwise
+                and (unwritten := indexing.invert(written, "p", count)) is not None
+            ):
                 moved, renumbering = first, _at(unwritten, read)
                 aligned = all(_at(a, renumbering) == b for a, b in links)
             else:

@@ -35,7 +35,7 @@ class Read(NamedTuple):
     """A node's use of a value in memory. Without an index, no register can stand in for it."""
 
     value: SSAValue
-    index: Index | None
+    at: Index | None
 
 
 @dataclass(eq=False)
@@ -179,7 +179,9 @@ class Nodes:
             target = type_of(op.operands[0])
             roots = {self.places[read.value].root for read in self._reads(op, target.shape)}
             if not roots.isdisjoint(self._assignments):
-                op.operands[1] = self._copy(op, op.operands[1], indexing.dense_strides(target.shape))
+                op.operands[1] = self._copy(
+                    op, op.operands[1], indexing.dense_strides(target.shape)
+                )
         for op in self._assignments.values():
             self._add(op)
 
@@ -206,7 +208,7 @@ class Nodes:
         if isinstance(op, graph.MaterializeOp | graph.AssignOp):
             addresses = [indexing.offset(whole, type_of((op.results or op.operands)[0]).strides)]
         else:
-            reads = [read for read in node.reads if read.index is not None]
+            reads = [read for read in node.reads if read.at is not None]
             addresses = [self.places[value].address(index or ()) for value, index in reads]
             addresses = addresses or self._guarded_addresses(op, whole)
         steps = max((self._steps(a, len(whole)) for a in addresses), key=_breadth, default=None)

@@ -161,8 +161,9 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       k.release();
       weigh(0);
       pack_weights();
+      auto next = ring.take();
       NO_UNROLL for (u32 step = 1; step < at.steps; ++step) {
-        k = ring.take();
+        k = next;
         wait_for_turn();
         start_scores(k.slot());
         auto v = ring.take();
@@ -171,6 +172,9 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         wgmma_wait<1>();
         k.release();
         weigh(step);
+        // The assembler would move the next wait in front of the softmax, but not across this loop.
+        pin(scores);
+        next = ring.take();
         wgmma_wait<0>();
         pin(output), pin(weights);
         v.release();
@@ -178,7 +182,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         pack_weights();
       }
       q.release();
-      auto v = ring.take();
+      auto v = next;
       start_output(v.slot());
 
       auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH>(

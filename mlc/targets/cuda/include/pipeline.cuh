@@ -83,7 +83,8 @@ template <int STAGES, int BYTES, int CLUSTER = 1> struct Ring {
 // Describes swizzled rows of 128 bytes to the tensor cores. For a transposed operand, `next_block`
 // is the distance from one 64 elements of M or N to the next.
 DEVICE u64 descriptor(u32 address, u32 next_block = 16) {
-  return u64(0x40000000u | 8 * ROW_BYTES / 16) << 32 | (address / 16 | next_block / 16 << 16);
+  u32 own = address & 0x3ffff;  // In a cluster, the upper bits hold the block's rank.
+  return u64(0x40000000u | 8 * ROW_BYTES / 16) << 32 | (own / 16 | next_block / 16 << 16);
 }
 
 template <class T, int N> DEVICE void pin(T (&values)[N]) {
