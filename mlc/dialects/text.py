@@ -35,9 +35,11 @@ def print_module(module: ModuleOp, *, locations: bool = False, generic: bool = F
     return stream.getvalue() + "\n"
 
 
-def read_text(path: str | Path) -> str:
-    """The text of a `.mlir` file. Bytes that are not UTF-8 only matter outside comments."""
-    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+def read_text(file: str | Path | int) -> str:
+    """The text of a `.mlir` file or descriptor. Bytes that are not UTF-8 are fine in comments."""
+    owned = not isinstance(file, int)
+    with open(file, encoding="utf-8-sig", errors="replace", closefd=owned) as stream:
+        return stream.read()
 
 
 def parse_module(text: str, name: str = "<string>") -> ModuleOp:

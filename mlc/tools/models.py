@@ -1,0 +1,215 @@
+"""Turns the MODEL of a command line, and its flags, into a program and its arguments."""
+
+import errno
+import os
+import runpy
+import sys
+import traceback
+import zipfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from mlc import compilation
+from mlc.dialects import core
+from mlc.dialects.text import parse_module, read_text
+from mlc.errors import ArgumentError, MlcError, OptionError, UnsupportedError, unknown_name
+from mlc.importers.exported import export
+from mlc.options import Options, parse_options
+from mlc.program import Program, lower
+from mlc.runtime import timing
+from mlc.tools import hugging_face, random_values, tensor_files
+from mlc.tools.results import type_name
+
+_OWN_FLAGS = {
+    ".mlir": ("weights", "size"),
+    ".pt2": ("trust_pt2",),
+    "hf:": ("dtype", "batch", "length"),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    program: Program
+    arguments: Sequence[Any]
+    device: torch.device
+    eager: Callable[..., Any] | None = None
+
+
+def load_model(flags: Namespace, runs: bool = True) -> Model:
+    """`runs` is false if only the program is wanted, so that no values need to be made up."""
+    kind, device = _kind_of(flags.model), _device(flags.device)
+    for owner, names in _OWN_FLAGS.items():
+        for name in (name for name in names if owner != kind and getattr(flags, name)):
+            raise OptionError(f"--{name.replace('_', '-')} is only for {owner} models")
+    torch.manual_seed(flags.seed)
+    if kind == ".mlir":
+        return _from_mlir(flags, device, runs)
+    if kind == ".pt2":
+        return _from_pt2(flags, device)
+    if kind == "hf:":
+        with _blaming(f"cannot load {flags.model}"):
+            function, examples = hugging_face.load(
+                flags.model.removeprefix("hf:"), flags.dtype, flags.batch or 1, flags.length
+            )
+    else:
+        function, examples = _call_factory(flags.model)
+    if isinstance(function, nn.Module):
+        function.to(device)
+    origin = f"Seeded random values (--seed {flags.seed})" if kind == "hf:" else "Example values"
+    arguments = _with_supplied(tuple(examples), flags, device, origin if runs else None)
+    with _blaming(f"torch.export cannot trace {flags.model}"):
+        exported = export(function, arguments, None)
+    return Model(lower(exported, **_options(flags)), arguments, device, function)
+
+
+def _kind_of(model: str) -> str:
+    if model.startswith("hf:"):
+        return "hf:"
+    path = Path(model.rpartition(":")[0] if ".py:" in model else model)
+    if path.is_dir() or not path.exists():
+        code = errno.EISDIR if path.is_dir() else errno.ENOENT
+        raise OSError(code, os.strerror(code), str(path))
+    if path.suffix in (".mlir", ".pt2") or ".py:" in model:
+        return path.suffix
+    raise OptionError(f"{model}: MODEL is a .mlir file, a .pt2 file, file.py:function or hf:NAME")
+
+
+def _device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name is not None and name.startswith("cuda") and not gpus:
+        raise OptionError("PyTorch sees no GPU; --device cpu runs the kernels in an emulator")
+    if name in (None, "cuda"):
+        return timing.default_device()
+    if name != "cpu" and name not in gpus:
+        raise OptionError(unknown_name("device", name, ["cpu", "cuda", *gpus]))
+    if name in gpus:
+        torch.cuda.set_device(name)
+    return torch.device(name)
+
+
+def _options(flags: Namespace) -> dict[str, Any]:
+    """The options that were given."""
+    names = [field.name for field in fields(Options)]
+    return {name: value for name in names if (value := getattr(flags, name, None))}
+
+
+@contextmanager
+def _blaming(subject: str, file: Path | None = None) -> Iterator[None]:
+    """Makes a failure of code that is not mlc's one message, with its line in `file`."""
+    try:
+        yield
+    except MlcError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file)]
+        cause = f"{type(error).__name__}: {error}"
+        raise UnsupportedError(f"{subject}{''.join(lines[-1:])}: {cause}") from error
+
+
+def _from_mlir(flags: Namespace, device: torch.device, runs: bool) -> Model:
+    module = parse_module(read_text(flags.model), flags.model)
+    names, config = core.main_function(module).weights, core.config_of(module)
+    options = parse_options(
+        {"target": config.target, "autotune": config.autotune} | _options(flags)
+    )
+    # A file that describes its GPU keeps that description.
+    compilation.configure(module, options, torch.device("cpu") if config.parent else device)
+    if options.strict and (fallbacks := compilation.Report.of(module).fallbacks):
+        raise UnsupportedError(f"--strict forbids the fallback to {fallbacks[0]}")
+    if not runs:
+        return Model(Program(module), (), device)
+
+    beside = Path(flags.model).with_suffix(".safetensors")
+    source = flags.weights or (beside if beside.exists() else None)
+    stored = tensor_files.read_named(source) if source else {}
+    positions = [position for position, name in enumerate(names) if name is None]
+    given = tensor_files.read_arguments(flags.input or (), len(positions), device)
+    supplied = {positions[number]: tensor for number, tensor in given.items()}
+    supplied |= {n: stored[name].to(device) for n, name in enumerate(names) if name in stored}
+    values = random_values.complete(module, supplied, dict(flags.size or ()), flags.seed, device)
+    weights = {name: value for name, value in zip(names, values) if name is not None}
+    origin = f"Seeded random values (--seed {flags.seed})"
+    missing = [number for number in range(len(positions)) if number not in given]
+    _say_origin(origin, {number: values[positions[number]] for number in missing})
+    if made_up := weights.keys() - stored.keys():
+        print(f"{origin} for {len(made_up)} of {len(weights)} weights")
+    return Model(Program(module, weights), [values[n] for n in positions], device)
+
+
+def _from_pt2(flags: Namespace, device: torch.device) -> Model:
+    # Besides unpickling, torch.export.load evaluates size expressions as Python and loads
+    # compiled libraries from the archive, so no inspection makes a stranger's file safe.
+    if not flags.trust_pt2:
+        raise OptionError(
+            f"loading {flags.model} can run any code that the file holds, because PyTorch "
+            "unpickles it; pass --trust-pt2 if you trust where it came from"
+        )
+    if not zipfile.is_zipfile(flags.model):
+        raise ArgumentError(f"{flags.model} is not an archive from torch.export.save")
+    with _blaming(f"cannot load {flags.model}"):
+        exported = move_to_device_pass(torch.export.load(flags.model), device)
+    if exported.example_inputs is None:
+        raise ArgumentError(f"{flags.model} was saved without its example inputs")
+    arguments = _with_supplied(exported.example_inputs, flags, device, "Example values")
+    program = lower(exported, **_options(flags))
+    return Model(program, arguments, device, _WithKeywords(exported.module()))
+
+
+class _WithKeywords(nn.Module):
+    """Takes the pair of positional and keyword arguments that an exported program stores."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return self.module(*positional, **keywords)
+
+
+def _call_factory(model: str) -> tuple[Callable[..., Any], Sequence[Any]]:
+    file, _, name = model.rpartition(":")
+    sys.path.insert(0, str(Path(file).parent.absolute()))  # As for a script, to import siblings.
+    with _blaming(file, Path(file)):
+        defined = runpy.run_path(str(Path(file)))
+        if not callable(defined.get(name)):
+            known = [key for key, value in defined.items() if callable(value)]
+            raise OptionError(f"{file}: {unknown_name('function', name, known)}")
+        returned = defined[name]()
+    match returned:
+        case (function, [*examples]) if callable(function):
+            return function, examples
+    raise ArgumentError(f"{model} must return a module and a tuple of its arguments")
+
+
+def _with_supplied(
+    examples: tuple[Any, ...], flags: Namespace, device: torch.device, origin: str | None
+) -> tuple[Any, ...]:
+    """`examples` on the device, with the tensors among them replaced by those of `--input`."""
+    leaves, structure = tree_flatten(
+        tree_map_only(Tensor, lambda t: t.detach().to(device), examples)
+    )
+    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    given = tensor_files.read_arguments(flags.input or (), len(positions), device)
+    for number, tensor in given.items():
+        if tensor.dtype is not (example := leaves[positions[number]]).dtype:
+            raise ArgumentError(f"argument {number} must be {example.dtype}, not {tensor.dtype}")
+        leaves[positions[number]] = tensor
+    if origin:
+        _say_origin(origin, {n: leaves[p] for n, p in enumerate(positions) if n not in given})
+    return tree_unflatten(leaves, structure)
+
+
+def _say_origin(origin: str, arguments: dict[int, Any]) -> None:
+    for number, value in arguments.items():
+        if isinstance(value, Tensor):
+            print(f"{origin} for argument {number}: {type_name(value)}")

@@ -1,0 +1,46 @@
+"""Describes a program's results, and how far they are from a reference."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Difference(NamedTuple):
+    description: str
+    is_small: bool
+
+
+def type_name(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def summary(result: Any) -> str:
+    if not isinstance(result, Tensor):
+        return repr(result)
+    finite = result[result.isfinite()].double()
+    parts = [type_name(result)]
+    if finite.numel():
+        parts.append(f"min {finite.min():.4g}, mean {finite.mean():.4g}, max {finite.max():.4g}")
+    if others := result.numel() - finite.numel():
+        parts.append(f"{others} NaN or infinite")
+    return ", ".join(parts)
+
+
+def compare(result: Any, expected: Any) -> Difference:
+    """Finite floats may differ in the lower half of their digits. All else must be equal."""
+    if not isinstance(result, Tensor):
+        is_equal = result == expected
+        return Difference("equal" if is_equal else f"{result!r}, not {expected!r}", is_equal)
+    if type_name(result) != type_name(expected):
+        return Difference(f"{type_name(result)}, not {type_name(expected)}", False)
+    inexact = result.isfinite() & expected.isfinite() & result.is_floating_point()
+    agrees = inexact | (result == expected) | (result.isnan() & expected.isnan())
+    if count := int((~agrees).sum()):
+        return Difference(f"{count} of {result.numel()} elements differ", False)
+    ours, theirs = result[inexact].double(), expected[inexact].double()
+    if ours.equal(theirs):
+        return Difference("equal", True)
+    error = float((ours - theirs).norm() / theirs.norm())
+    allowed = torch.finfo(result.dtype).eps ** 0.5
+    return Difference(f"relative error {error:.1e} (at most {allowed:.1e})", error <= allowed)
