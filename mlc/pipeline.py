@@ -21,6 +21,7 @@ from mlc.errors import OptionError, unknown_name
 from mlc.transforms.bufferize import Bufferize
 from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
+from mlc.transforms.lower_convolutions import LowerConvolutions
 from mlc.transforms.plan_memory import PlanMemory
 from mlc.transforms.raise_attention import RaiseAttention
 from mlc.transforms.schedule import Schedule
@@ -30,7 +31,15 @@ from mlc.transforms.tile import Tile
 
 PIPELINE: dict[str, list[type[ModulePass]]] = {
     "graph": [],
-    "fused": [Simplify, RaiseAttention, Legalize, SplitReductions, Simplify, Fuse],
+    "fused": [
+        Simplify,
+        RaiseAttention,
+        LowerConvolutions,
+        Legalize,
+        SplitReductions,
+        Simplify,
+        Fuse,
+    ],
     "tiled": [Schedule, Tile],
     "host": [Bufferize, PlanMemory],
 }

@@ -24,7 +24,25 @@ def causal_attention():
     return run, [torch.randn(1, 3, 410, 40, dtype=half) for _ in range(3)]
 
 
+def long_sum(dtype):
+    def run(x, a, b):
+        return F.linear(x, a) * F.linear(x, b)
+
+    return run, [
+        torch.randn(shape, dtype=dtype) / 4 for shape in ((100, 600), (64, 600), (64, 600))
+    ]
+
+
+def convolution():
+    shapes = ((3, 10, 9, 80), (64, 3, 3, 80))
+    args = [torch.randn(shape, dtype=half).permute(0, 3, 1, 2) for shape in shapes]
+    return lambda x, w: F.conv2d(x, w, padding=1), args
+
+
 CASES = {
+    "split": lambda: long_sum(half),
+    "split_fp32": lambda: long_sum(torch.float32),
+    "convolution": convolution,
     "linear": long_ragged_linear,
     "gated": PROGRAMS["gated_pair"],
     "causal": causal_attention,
@@ -37,7 +55,10 @@ def distinct_kinds(schedules):
     """The first and the last of those that differ only in the tile's width and what follows."""
     kinds = {}
     for schedule in schedules:
-        kind = [schedule.get(key) for key in ("consumers", "pingpong", "cluster", "turns", "warps")]
+        kind = [
+            schedule.get(key)
+            for key in ("consumers", "pingpong", "cluster", "split", "turns", "warps")
+        ]
         kinds.setdefault((schedule["tile"]["m"], *kind), []).append(schedule)
     return [group[i] for group in kinds.values() for i in {0, len(group) - 1}]
 
@@ -46,8 +67,8 @@ def distinct_kinds(schedules):
 def test_schedules_agree_with_eager(name, device, target):
     model, args = CASES[name]()
     program = mlc.lower(model, on(device, args), "fused", target=target)
-    # With so few multiprocessors, each persistent block takes several tiles.
-    pipeline.configure(program.module, multiprocessors=2)
+    # With few multiprocessors, each persistent block takes several tiles.
+    pipeline.configure(program.module, multiprocessors=20 if "split" in name else 2)
     (kernel,) = kernels_of(program.module).values()
     schedules = distinct_kinds(target_of(program.module).schedules(kernel))
     assert len(schedules) > 1

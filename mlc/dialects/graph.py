@@ -12,7 +12,9 @@ from mlc.dialects import expr, indexing, scalar
 from mlc.dialects.core import ReturnOp, require_broadcast
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.literals import Record
 from mlc.dialects.op import Op, Property, require
+from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, TensorType, type_of
 from mlc.errors import unknown_name
 
@@ -143,7 +145,25 @@ class ReduceOp(Reduction):
         require(self.type.shape == kept, f"the result must have the shape {list(kept)}")
 
 
-class MatmulOp(Op):
+class Product(Op):
+    """A matmul at any level. With `patches`, it is a convolution: see `Patches`."""
+
+    patches = Property[Record | None](None)
+
+    @property
+    def convolution(self) -> Patches | None:
+        return None if self.patches is None else Patches.of(self.patches)
+
+    def product_shape(self, a: TensorType, b: TensorType) -> Shape:
+        if (patches := self.convolution) is None:
+            return matmul_shape(a, b)
+        require(a.dtype is b.dtype and a.dtype.is_float, "the operands need one float type")
+        fits = len(a.shape) == 4 and b.shape[:-1] == (patches.taps, a.shape[3])
+        require(fits, "patches need [N, H, W, C] and [taps, C, columns]")
+        return patches.rows(a.shape), b.shape[2]
+
+
+class MatmulOp(Product):
     """`[..., M, K]` times `[..., K, N]`, summed in fp32 or wider and rounded once."""
 
     name = "graph.matmul"
@@ -151,7 +171,7 @@ class MatmulOp(Op):
 
     def check(self) -> None:
         a, b = map(type_of, self.operands)
-        shape = matmul_shape(a, b)
+        shape = self.product_shape(a, b)
         require(self.type.shape == shape, f"the result must have the shape {list(shape)}")
         require(self.type.dtype in (a.dtype, a.dtype.widened), "the result has the wrong dtype")
 

@@ -144,7 +144,7 @@ class Store(Access):
     result_count = 0
 
 
-class Matmul(Op):
+class Matmul(graph.Product):
     """The main loop: one left operand times each right operand, as fp32 accumulators."""
 
     syntax = "%, %*"
@@ -155,7 +155,7 @@ class Matmul(Op):
         require(others and len(others) == len(self.results), "gives one result per right operand")
         extents = tuple(kernel_of(self).extents.values())
         for b, result in zip(others, self.results):
-            require(graph.matmul_shape(a, b) == extents, "the product is not the kernel's domain")
+            require(self.product_shape(a, b) == extents, "the product is not the kernel's domain")
             require(type_of(result).dtype is DType.f32, "accumulators are f32")
 
 

@@ -41,10 +41,12 @@ class KernelOp(kernel.Kernel):
 
     @property
     def blocks(self) -> Size:
-        """One for each tile, unless the schedule's `blocks` makes them take several in turn."""
+        """`split` for each tile, unless the schedule's `blocks` has them take several in turn."""
         tiles = expr.product(self.tile_counts.values())
         assert self.schedule is not None
-        return expr.minimum(tiles, self.schedule.get("blocks", tiles))
+        return expr.minimum(tiles, self.schedule.get("blocks", tiles)) * self.schedule.get(
+            "split", 1
+        )
 
     def check(self) -> None:
         super().check()
@@ -112,7 +114,11 @@ def check_tile(op: kernel.Kernel) -> None:
     names = "mnk" if isinstance(op.anchor, kernel.Matmul | kernel.Attention) else "mn"
     match op.schedule:
         case {"tile": {**tile}} if sorted(tile, key=str) == sorted(names):
-            counts = (*tile.values(), cluster_size(op), op.schedule.get("blocks", 1))
+            counts = (
+                *tile.values(),
+                cluster_size(op),
+                *(op.schedule.get(n, 1) for n in ("blocks", "split")),
+            )
             require(all(type(n) is int and n > 0 for n in counts), "needs positive tile sizes")
         case _:
             sizes = ", ".join(f"{name} = ..." for name in names)

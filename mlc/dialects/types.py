@@ -106,7 +106,7 @@ class TensorType(Data[Layout], TypeAttribute):
     def span(self) -> Size:
         """How many elements lie between the first and the last, both included."""
         last = indexing.offset(tuple(size - 1 for size in self.shape), self.strides)
-        return 0 if self.numel == 0 else last + 1
+        return 0 if self.numel == 0 else expr.maximum(last + 1, 0)
 
     def __str__(self) -> str:
         text = self.dtype.name + (format_literal(self.shape) if self.shape else "")

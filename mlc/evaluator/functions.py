@@ -93,7 +93,7 @@ class _FunctionEvaluator:
             case graph.ReduceOp():
                 return arithmetic.reduce(op, operands[0], op.dims)
             case graph.MatmulOp():
-                return widened(operands[0]) @ widened(operands[1])
+                return arithmetic.product(op, *operands)
             case graph.ConvolutionOp():
                 steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
                 return torch.convolution(widened(operands[0]), widened(operands[1]), None, *steps)

@@ -62,8 +62,8 @@ class _KernelEvaluator:
             case graph.Reduction():
                 return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])
             case kernel.Matmul():
-                a, *others = map(arithmetic.widened, operands)
-                return [_padded(a @ b, *self.shape[-2:]) for b in others]
+                a, *others = operands
+                return [_padded(arithmetic.product(op, a, b), *self.shape[-2:]) for b in others]
             case kernel.Attention():
                 q, k, v = operands
                 result = arithmetic.attention(op, q, k, v, lambda scores: self.modify(op, scores))

@@ -128,3 +128,12 @@ def strided(op: core.StridedOp, source: Tensor, names: Names) -> Tensor:
 
 def concrete(sizes: Sequence[Size], names: Names) -> list[int]:
     return [expr.evaluate(size, names) for size in sizes]
+
+
+def product(op: graph.Product, a: Tensor, b: Tensor) -> Tensor:
+    a, b = widened(a), widened(b)
+    if (patches := op.convolution) is None:
+        return a @ b
+    filters = b.unflatten(0, patches.filter).permute(3, 2, 0, 1)
+    image = torch.conv2d(a.permute(0, 3, 1, 2), filters, None, *patches[1:])
+    return image.permute(0, 2, 3, 1).flatten(0, 2)

@@ -60,16 +60,23 @@ def load(binary: Binary, device: int) -> Any:
 
 def _encode(view: TensorMap[Buffer], address: int) -> Any:
     size = view.buffer.dtype.itemsize
+    if view.corners:
+        lower, upper, steps = view.corners
+        encode, steps = cuda.cuTensorMapEncodeIm2col, (1, *steps, 1)
+        box = [list(lower), list(upper), *view.box[:2]]
+    else:
+        encode, steps = cuda.cuTensorMapEncodeTiled, [1] * len(view.box)
+        box = [[cuda.cuuint32_t(n) for n in view.box]]
     # The copy engine only moves bytes, and fills with zeros, so their type does not matter.
     return check(
-        cuda.cuTensorMapEncodeTiled(
+        encode(
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[size]}"),
             len(view.shape),
             address + view.offset * size,
             [cuda.cuuint64_t(n) for n in view.shape],
             [cuda.cuuint64_t(n * size) for n in view.strides[1:]],
-            [cuda.cuuint32_t(n) for n in view.box],
-            [cuda.cuuint32_t(1) for _ in view.box],
+            *box,
+            [cuda.cuuint32_t(n) for n in steps],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

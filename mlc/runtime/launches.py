@@ -39,6 +39,8 @@ class TensorMap(NamedTuple, Generic[B]):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    corners: tuple[tuple[int, int], ...] = ()
+    """With these (lower corner, upper corner, steps), a box is a run of a filter's positions."""
 
 
 class Launch(NamedTuple, Generic[B]):

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from mlc.dialects import graph, kernel
-from mlc.dialects.types import type_of
+from mlc.dialects.types import DType, type_of
 from mlc.targets import Target
 
 T = TypeVar("T")
@@ -16,12 +16,16 @@ _WIDEST_HEAD = 256
 class HopperTarget(Target):
     def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.AttentionOp) -> bool:
         operands = [type_of(operand) for operand in op.operands[:3]]
-        if isinstance(op, graph.ConvolutionOp) or self.config.arch != _HOPPER:
+        dtype = operands[0].dtype
+        if self.config.arch != _HOPPER:
             return False
-        if (
-            not operands[0].dtype.is_half
-            or sum(n != 1 for n in op.type.shape[:-2]) > _MOST_BATCH_DIMS
-        ):
+        if isinstance(op, graph.ConvolutionOp):
+            return dtype.is_half and op.groups == 1
+        if sum(size != 1 for size in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
+            return False
+        if dtype is DType.f32:  # The vendor has the kernels for TF32.
+            return isinstance(op, graph.MatmulOp) and not self.config.allow_tf32
+        if not dtype.is_half:
             return False
         heads = [operand.shape[-1] for operand in operands if isinstance(op, graph.AttentionOp)]
         return all(isinstance(width, int) and 1 < width <= _WIDEST_HEAD for width in heads)

@@ -176,7 +176,7 @@ class _HostPrinter:
         buffers = [self.names[x] for x in op.operands]
         maps = [
             f"TensorMap({buffers[m.buffer]}, {python_size(m.offset)}, {_sizes(m.shape)}, "
-            f"{_sizes(m.strides)}, {m.box})"
+            f"{_sizes(m.strides)}, {m.box}{f', {m.corners}' if m.corners else ''})"
             for m in self.sources[op.callee].tensor_maps
         ]
         inputs, others = self.kernels[op.callee].inputs, [*maps, *self.kernel_sizes[op.callee]]

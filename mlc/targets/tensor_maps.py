@@ -9,6 +9,7 @@ from mlc.dialects.core import StridedOp
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Shape
 from mlc.dialects.kernel import Kernel
+from mlc.dialects.patches import Patches
 from mlc.errors import InvalidIRError
 
 SWIZZLE_BYTES = 128
@@ -22,6 +23,8 @@ class TensorMap(NamedTuple):
     shape: Shape
     strides: Shape
     box: tuple[int, ...]
+    corners: tuple[tuple[int, int], ...] = ()
+    """For a convolution's image: the first and last positions of the filter, and their steps."""
 
 
 def window_of(value: SSAValue) -> StridedOp:
@@ -67,3 +70,13 @@ def batch_coordinates(definition: Kernel, held: TensorMap) -> list[Size]:
         0 if size == 1 else expr.symbol(f"b{dim}") // (definition.extents[f"b{dim}"] // size)
         for dim, size in zip(moving_batch_dims(definition), held.shape[2:])
     ]
+
+
+def image_map(value: SSAValue, patches: Patches, pixels: int) -> TensorMap:
+    """Boxes of `pixels` consecutive positions of a filter, for one of its taps."""
+    whole = tensor_map(value, [1, 0], pixels)
+    if is_column_major(value) or whole.shape != window_of(value).type.shape[::-1]:
+        raise InvalidIRError(f"the image {value.type} needs contiguous channels and no broadcast")
+    lower = (-patches.padding[1], -patches.padding[0])
+    upper = (patches.padding[1] - patches.reach(1), patches.padding[0] - patches.reach(0))
+    return whole._replace(corners=(lower, upper, (patches.stride[1], patches.stride[0])))

@@ -30,6 +30,8 @@ class Legalize(ModulePass):
 
         def legal(op: Op, build: Builder) -> SSAValue | None:
             match op:
+                case graph.MatmulOp() if op.patches:
+                    return None
                 case graph.MatmulOp() if 1 in (
                     *op.type.shape[-2:],
                     type_of(op.operands[0]).shape[-1],
@@ -37,7 +39,7 @@ class Legalize(ModulePass):
                     return _matmul_as_reduction(op, build)
                 case graph.MatmulOp() if not target.has_kernel(op):
                     return _vendor_matmul(op, build)
-                case graph.ConvolutionOp() if not target.has_kernel(op):
+                case graph.ConvolutionOp():
                     return _vendor_convolution(op, build)
                 case graph.AttentionOp() if not target.has_kernel(op):
                     return _vendor_attention(op, build) or _spelled_out_attention(op, build)

@@ -138,7 +138,7 @@ class _Tiler:
             values[op.result] = self.reduce(op, self.terms(op, build, values), build)
             return
         if isinstance(op, fused.MatmulOp):
-            new = tiled.MatmulOp(operands, [whole] * len(op.results))
+            new = tiled.MatmulOp(operands, [whole] * len(op.results), **op.literals)
         elif isinstance(op, fused.AttentionOp):
             block = Block(arg_types=[tensor(DType.f32, (self.tile["m"], self.tile["k"]))])
             values[op.body.args[0]] = block.args[0]

@@ -112,4 +112,5 @@ def _encode(value: int | TensorMap[Tensor]) -> bytes:
     if any(n % 16 for n in (address, *strides[1:])) or max(value.box) > 256 or 0 in value.shape:
         raise KernelError(f"the copy engine cannot use {value._replace(buffer=hex(address))}")  # pyright: ignore
     fields = (n for part in (strides, value.shape, value.box) for n in (*part, 0, 0, 0)[:5])
-    return struct.pack("6Q12I", address, *fields, len(value.shape), size)
+    corners = [n for pair in value.corners for n in pair] or [0] * 6
+    return struct.pack("6Q12I6i", address, *fields, len(value.shape), size, *corners)

@@ -29,8 +29,8 @@ struct Product {
 
 [[noreturn]] void fail(const char* message);
 void check_global(const void* address, int bytes, bool writes);
-void* access_shared(u32 address, int bytes, bool writes);
-void copy_box(u32 destination, const TensorMap* map, u32 barrier, const int* at, int rank, int blocks);
+void* access_shared(u32 address, int bytes, bool writes, int rank = -1);
+void copy_box(u32 destination, const TensorMap* map, u32 barrier, const int (&at)[6], int rank, int blocks);
 void start_product(const Product& product);
 void finish_products(int pending);
 u16 float_to_f16(float value);
@@ -65,11 +65,13 @@ void barrier_arrive(u32 barrier);
 void barrier_arrive_at(u32 barrier, u32 rank);
 void barrier_expect(u32 barrier, u32 bytes);
 void barrier_wait(u32 barrier, u32 parity);
+void fence_for_async_reads();
 void wgmma_fence();
 void wgmma_commit();
 float f16_to_float(u16 bits);
 
 inline u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_index() % 32 ^ mask); }
+inline u32 upper_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000u); }
 inline void allow_next_kernel() {}
 inline void fence_barrier_init() {}
 inline void prefetch_tensor_map(const TensorMap*) {}
@@ -102,9 +104,18 @@ template <int BYTES> void store_global(void* address, const u32* words) {
 inline u32 load_shared(u32 address) { return *(u32*)emulator::access_shared(address, 4, false); }
 inline void store_shared(u32 address, u32 word) { *(u32*)emulator::access_shared(address, 4, true) = word; }
 
-inline void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
-  auto* values = (float*)emulator::access_shared(address, 16, false);
+inline void load_shared2(u32 address, float& a, float& b) {
+  auto* values = (float*)emulator::access_shared(address, 8, false);
+  a = values[0], b = values[1];
+}
+
+inline void load_shared4_at(u32 address, int rank, float& a, float& b, float& c, float& d) {
+  auto* values = (float*)emulator::access_shared(address, 16, false, rank);
   a = values[0], b = values[1], c = values[2], d = values[3];
+}
+
+inline void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
+  load_shared4_at(address, -1, a, b, c, d);
 }
 
 inline void store_shared4(u32 address, float a, float b, float c, float d) {
@@ -114,7 +125,11 @@ inline void store_shared4(u32 address, float a, float b, float c, float d) {
 
 template <int RANK, int BLOCKS>
 void tma_load(u32 destination, const TensorMap* map, u32 barrier, const int (&at)[5]) {
-  emulator::copy_box(destination, map, barrier, at, RANK, BLOCKS);
+  emulator::copy_box(destination, map, barrier, {at[0], at[1], at[2], at[3], at[4]}, RANK, BLOCKS);
+}
+
+inline void tma_load_pixels(u32 destination, const TensorMap* map, u32 barrier, const int (&at)[4], u16 across, u16 down) {
+  emulator::copy_box(destination, map, barrier, {at[0], at[1], at[2], at[3], across, down}, 4, 1);
 }
 
 template <class T, int N, bool A_TRANSPOSED, bool B_TRANSPOSED> struct Wgmma {

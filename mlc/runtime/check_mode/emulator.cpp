@@ -42,11 +42,21 @@ char failure[512];
 
 void leave() { fibers[current - threads.data()].switch_to(scheduler); }
 
+// The cluster's barrier does not wait for threads that have ended.
+void open_cluster_barrier() {
+  u32 absent = threads.size() - whole_cluster.arrived;
+  for (Block& block : cluster) absent -= block.ended;
+  if (absent || !whole_cluster.arrived) return;
+  whole_cluster.arrived = 0, ++whole_cluster.round;
+  for (Block& block : cluster) ++block.everyone.round;
+}
+
 void run_thread() {
   launch.entry(launch.parameters);
   if (current->products > current->block->warpgroups[current->index / 128].finished)
     fail("it ended without waiting for its tensor-core products");
-  current->is_done = true;
+  current->is_done = true, ++current->block->ended;
+  open_cluster_barrier();
   leave();
 }
 
@@ -58,7 +68,7 @@ void start_cluster(u32 first_block) {
     block.index = first_block++;
     block.warps.resize(warps), block.warpgroups.resize((warps + 3) / 4);
     block.shared.assign(bytes, 0xff);
-    block.writes.resize(bytes / 4), block.reads.resize(bytes / 4), block.rows.resize(bytes / ROW_BYTES);
+    block.writes.resize(bytes / 4), block.reads.resize(bytes / 4), block.rows.resize(bytes / ROW_BYTES + 1);
     for (u32 index = 0; index < launch.threads; ++index) threads.push_back({&block, index});
   }
   fibers.resize(threads.size());
@@ -93,7 +103,8 @@ void run_cluster(std::vector<u32>& order) {
 
 bool races(const Touch& earlier, const Touch& now) {
   if (earlier.thread < 0 || earlier.thread == now.thread || earlier.block_round != now.block_round) return false;
-  return earlier.thread / 32 != now.thread / 32 || earlier.warp_round == now.warp_round;
+  const Thread& other = threads[earlier.thread];
+  return other.block != current->block || earlier.warp_round >= current_warp().known.syncs[other.index / 32];
 }
 
 }  // namespace
@@ -132,18 +143,23 @@ u32 own_address(u32 address) {
   return address % (1 << RANK_SHIFT);
 }
 
-void* access_shared(u32 address, int bytes, bool writes) {
-  Block& block = *current->block;
+void* access_shared(u32 address, int bytes, bool writes, int rank) {
+  Block& block = rank < 0 ? *current->block : cluster.at(rank);
   address = own_address(address);
   if (address < SHARED_START || address + bytes > block.shared.size()) fail("a shared access is out of bounds");
   if (address % bytes) fail("a shared access is misaligned");
-  Touch now{int(current->index), block.everyone.round, block.warps[current->index / 32].syncs};
+  if (block.ended == launch.threads) fail("race: the shared memory of a block that has ended is used");
+  Row& row = block.rows[address / ROW_BYTES];
+  if (row == Row::IN_FLIGHT) fail("race: shared memory is used while a copy writes it");
+  Touch now{int(current - threads.data()), block.everyone.round, current_warp().known.syncs[current->index / 32]};
   for (u32 word = address / 4; word < (address + bytes) / 4; ++word) {
-    if (!writes && block.writes[word].thread < 0) fail("race: shared memory is read before it is written");
+    if (!writes && block.writes[word].thread < 0 && row != Row::LANDED)
+      fail("race: shared memory is read before it is written");
     if (races(block.writes[word], now) || (writes && races(block.reads[word], now)))
       fail("race: two threads use shared memory with no barrier between them");
     (writes ? block.writes : block.reads)[word] = now;
   }
+  if (writes) row = Row::UNFENCED, current->unfenced.push_back(address / ROW_BYTES);
   return &block.shared[address];
 }
 
@@ -176,20 +192,31 @@ u32 block_count() { return launch.blocks; }
 u32 shared_base() { return (current->block - cluster.data()) << RANK_SHIFT | SHARED_START; }
 void wait_for_previous_kernel() { current->has_waited_for_previous = true; }
 void sync_block() { meet(current->block->everyone, launch.threads, true, [] {}); }
-void sync_named(u32 id, u32 count) { meet(current->block->named[id % 16], count, true, [] {}); }
-void arrive_named(u32 id, u32 count) { meet(current->block->named[id % 16], count, false, [] {}); }
+
+static void meet_named(u32 id, u32 count, bool waits) {
+  Meeting& meeting = current->block->named[id % 16];
+  sync_warp();
+  meeting.told.learn(current_warp().known);
+  meet(meeting, count, waits, [] {});
+  if (waits) current_warp().known.learn(meeting.told);
+}
+
+void sync_named(u32 id, u32 count) { meet_named(id, count, true); }
+void arrive_named(u32 id, u32 count) { meet_named(id, count, false); }
 
 void sync_cluster() {
-  meet(whole_cluster, threads.size(), true, [] { for (Block& block : cluster) ++block.everyone.round; });
+  u32 round = whole_cluster.round;
+  ++whole_cluster.arrived;
+  open_cluster_barrier();
+  if (whole_cluster.round == round) sleep_while_equal(whole_cluster.round, round);
 }
 
 void sync_warp() {
-  Warp& warp = current->block->warps[current->index / 32];
-  meet(warp.meeting, 32, true, [&] { ++warp.syncs; });
+  meet(current_warp().meeting, 32, true, [] { ++current_warp().known.syncs[current->index / 32]; });
 }
 
 u32 shuffle(u32 value, u32 lane) {
-  Warp& warp = current->block->warps[current->index / 32];
+  Warp& warp = current_warp();
   u32* values = warp.exchanged[warp.meeting.round % 2];
   values[current->index % 32] = value;
   meet(warp.meeting, 32, true, [] {});

@@ -16,7 +16,8 @@ Barrier& barrier_of(Block& block, u32 address) {
 }
 
 void complete_if_ready(Barrier& barrier) {
-  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, ++barrier.phase;
+  if (barrier.pending || barrier.bytes) return;
+  barrier.pending = barrier.arrivals, barrier.published = barrier.told, ++barrier.phase;
 }
 
 void arrive(Barrier& barrier) {
@@ -37,15 +38,22 @@ u32 box_rows(const MapFields& map) {
 // Calls `visit(row, source, first, count)` for the part of each row that is inside the tensor.
 template <class Visit> void for_rows_inside(const MapFields& map, const int* at, Visit visit) {
   i64 first = std::max(-i64(at[0]), i64(0)), end = std::min(i64(map.box[0]), i64(map.shape[0]) - at[0]);
+  i64 pixel[3] = {at[1], at[2], at[3]};
   for (u32 row = 0; row < box_rows(map) && first < end; ++row) {
     const u8* source = map.base + (at[0] + first) * map.element_bytes;
     bool is_inside = true;
     for (u32 dim = 1, rest = row; dim < map.rank; rest /= map.box[dim++]) {
-      i64 position = i64(at[dim]) + rest % map.box[dim];
+      i64 position = map.steps[0] ? pixel[dim - 1] + (dim < 3 ? at[3 + dim] : 0) : i64(at[dim]) + rest % map.box[dim];
       is_inside &= position >= 0 && position < map.shape[dim];
       source += position * map.strides[dim];
     }
     if (is_inside) visit(row, source, first * map.element_bytes, (end - first) * map.element_bytes);
+    // A filter's positions run across, then down, then on to the next image.
+    for (int dim = 0; map.steps[0] && dim < 3; ++dim) {
+      pixel[dim] += dim < 2 ? map.steps[dim] : 1;
+      if (dim == 2 || pixel[dim] < i64(map.shape[dim + 1]) + map.upper[dim]) break;
+      pixel[dim] = map.lower[dim];
+    }
   }
 }
 
@@ -65,7 +73,7 @@ void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, floa
                                         : i / 8 * stride + i % 8 * ROW_BYTES + k * 2);
       if (address / ROW_BYTES >= block.rows.size()) fail("the tensor cores read outside shared memory");
       if (block.rows[address / ROW_BYTES] != Row::LANDED)
-        fail("race: the tensor cores read shared memory that a copy has not finished writing");
+        fail("race: the tensor cores read shared memory that is not yet written and fenced");
       out[k][i] = half_to_float(*(u16*)&block.shared[swizzled(address)], is_bf16);
     }
   }
@@ -97,7 +105,7 @@ void multiply(const QueuedProduct& product) {
 
 }  // namespace
 
-void copy_box(u32 destination, const TensorMap* encoded, u32 barrier, const int* at, int rank, int blocks) {
+void copy_box(u32 destination, const TensorMap* encoded, u32 barrier, const int (&at)[6], int rank, int blocks) {
   destination = own_address(destination);
   Copy copy{current->block, destination, own_address(barrier)};
   std::memcpy(&copy.map, encoded, sizeof copy.map), std::memcpy(copy.at, at, sizeof copy.at);
@@ -111,7 +119,7 @@ void copy_box(u32 destination, const TensorMap* encoded, u32 barrier, const int*
     if (blocks > 1) copy.block = &cluster.at(target);
     barrier_of(*copy.block, barrier);
     for (u32 row = destination / ROW_BYTES; row < destination / ROW_BYTES + box_rows(map); ++row) {
-      if (row >= copy.block->rows.size()) fail("a copy writes outside shared memory");
+      if (row >= copy.block->shared.size() / ROW_BYTES) fail("a copy writes outside shared memory");
       if (copy.block->rows[row] == Row::IN_FLIGHT) fail("race: two copies write the same shared memory");
       copy.block->rows[row] = Row::IN_FLIGHT;
     }
@@ -184,7 +192,12 @@ void barrier_init(u32 barrier, u32 arrivals) {
   current->block->barriers[own_address(barrier)] = {arrivals, arrivals};
 }
 
-void barrier_arrive(u32 barrier) { arrive(barrier_of(*current->block, barrier)); }
+void barrier_arrive(u32 address) {
+  Barrier& barrier = barrier_of(*current->block, address);
+  barrier.told.learn(current_warp().known);
+  arrive(barrier);
+}
+
 void barrier_arrive_at(u32 barrier, u32 rank) { arrive(barrier_of(cluster.at(rank), barrier)); }
 
 void barrier_expect(u32 barrier, u32 bytes) {
@@ -196,6 +209,13 @@ void barrier_wait(u32 address, u32 parity) {
   access_shared(address, 8, false);
   Barrier& barrier = barrier_of(*current->block, address);
   while (barrier.phase % 2 == parity) sleep_while_equal(barrier.phase, barrier.phase);
+  current_warp().known.learn(barrier.published);
+}
+
+void fence_for_async_reads() {
+  for (u32 row : current->unfenced)
+    if (current->block->rows[row] == Row::UNFENCED) current->block->rows[row] = Row::LANDED;
+  current->unfenced.clear();
 }
 
 void wgmma_fence() { current->has_fenced = true; }

@@ -5,7 +5,7 @@ from importlib.resources import files
 from mlc.dialects import fused, tiled
 from mlc.dialects.literals import Record
 from mlc.targets import KernelSource
-from mlc.targets.cuda import attention, matmul, rows
+from mlc.targets.cuda import attention, matmul, matmul_costs, rows
 from mlc.targets.cuda.source import KernelFile
 from mlc.targets.hopper import HopperTarget, by_anchor
 
@@ -15,7 +15,7 @@ class CudaTarget(HopperTarget):
     toolchain = "mlc.runtime.cuda_toolchain:CudaToolchain"
 
     def schedules(self, kernel: fused.KernelOp) -> list[Record]:
-        family = by_anchor(kernel, rows, matmul, attention)
+        family = by_anchor(kernel, rows, matmul_costs, attention)
         return [
             s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)
         ]

@@ -1,181 +1,181 @@
-"""Matmul kernels: their schedules, the cost model that picks one, and their source."""
+"""Matmul and convolution kernels: what a schedule says, and the source that it gives."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
+from functools import cached_property
 
-from mlc.dialects import core, expr, fused, kernel, scalar
+from mlc.dialects import expr
 from mlc.dialects.kernel import Kernel, Matmul, main_loop
-from mlc.dialects.types import type_of
+from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
 from mlc.targets.cuda.source import SHARED_BYTES, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
 from mlc.targets.schedules import TileSchedule
-from mlc.targets.tensor_maps import is_column_major
+from mlc.targets.tensor_maps import TensorMap, image_map, is_column_major, tensor_map
 
-DEPTH = 64
-_L2_PANEL_BYTES = 12 << 20
+
+class Operands:
+    """What the main loop of one kernel multiplies."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.op = main_loop(kernel, Matmul)
+        self.left, *self.rights = self.op.operands
+        self.dtype = type_of(self.left).dtype
+        self.groups = len(self.rights)
+        self.is_f32 = self.dtype is DType.f32
+        self.depth = type_of(self.left).shape[-1]
+        self.step_depth = max(128 // self.dtype.size, 64)
+        # The tensor cores call an operand transposed if it is not contiguous along the depth.
+        self.left_transposed = is_column_major(self.left)
+        self.right_transposed = not is_column_major(self.rights[0])
+
+    @cached_property
+    def steps(self) -> expr.Size:
+        patches = self.op.convolution
+        return (patches.taps if patches else 1) * expr.ceil_div(self.depth, self.step_depth)
 
 
 @dataclass(frozen=True)
 class MatmulSchedule(TileSchedule):
     stages: int
     consumers: int
-    blocks: int
     panel: int
     """How many tiles along `n` are finished, for all `m`, before the next ones."""
+    blocks: int = 0
     pingpong: bool = False
     cluster: int = 1
+    split: int = 1
     prefetch: int = 0
     """How many steps of the right operands go to L2 before the previous kernel has ended."""
 
-    def accumulators(self, groups: int) -> int:
+    @property
+    def sharers(self) -> int:
+        """How many consumers work on one tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.consumers * STAGING_BYTES * (self.split == 1)
+
+    def accumulators(self, operands: Operands) -> int:
         """For each consumer thread."""
-        return (
-            self.tile["m"]
-            * self.tile["n"]
-            * groups
-            // (128 * (1 if self.pingpong else self.consumers))
-        )
+        count = self.tile["m"] * self.tile["n"] * operands.groups // (128 * self.sharers)
+        return 3 * count + 24 if operands.is_f32 else count
 
-    def stage_bytes(self, groups: int) -> int:
-        return (self.tile["m"] + groups * self.tile["n"]) * DEPTH * 2 + BARRIER_BYTES
+    def stage_bytes(self, operands: Operands) -> int:
+        extent = self.tile["m"] + operands.groups * self.tile["n"]
+        return extent * self.tile["k"] * operands.dtype.size
 
-    def shared_bytes(self, groups: int) -> int:
-        return self.stages * self.stage_bytes(groups) + self.consumers * STAGING_BYTES
+    def shared_bytes(self, operands: Operands) -> int:
+        pieces = 2 * (3 * 2 * operands.groups * self.tile["n"] * self.tile["k"] + BARRIER_BYTES)
+        ring = self.stages * (self.stage_bytes(operands) + BARRIER_BYTES)
+        return ring + self.staging_bytes + pieces * operands.is_f32
 
     def faults(self, kernel: Kernel) -> dict[str, bool]:
-        matmul = main_loop(kernel, Matmul)
-        groups, rows = len(matmul.results), 64 * (1 if self.pingpong else self.consumers)
-        columns = 32 if is_column_major(matmul.operands[1]) else 64
-        alike = len({is_column_major(b) for b in matmul.operands[1:]}) == 1
-        return {
-            "the right operands must be laid out alike": not alike,
-            "consumers must be 1, 2 or 3, and 2 for pingpong": self.consumers > 3
-            or (self.pingpong and self.consumers != 2),
-            f"tile.m must be a multiple of {rows}, up to 256": self.tile["m"] % rows != 0
-            or self.tile["m"] > 256,
-            f"tile.n must be a multiple of {columns}": self.tile["n"] % columns != 0,
-            f"tile.n must be at most {256 // groups}": groups * self.tile["n"] > 256,
-            f"tile.k must be {DEPTH}": self.tile["k"] != DEPTH,
-            "the accumulators do not fit in registers": self.accumulators(groups)
-            > (128 if self.consumers == 3 else 192),
-            "stages must be at least 2": self.stages < 2,
-            "the stages do not fit in shared memory": self.shared_bytes(groups) > SHARED_BYTES,
-            "cluster must be 1 or 2, and divide blocks": self.cluster not in (1, 2)
-            or self.blocks % self.cluster != 0,
+        return self.faults_for(Operands(kernel))
+
+    def faults_for(self, operands: Operands) -> dict[str, bool]:
+        rows, columns, groups = self.tile["m"], self.tile["n"], operands.groups
+        row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 32
+        is_cooperative = not self.pingpong and self.cluster == 1
+        sums_fit = rows * columns * groups * 4 <= self.stages * self.stage_bytes(operands)
+        may_split = is_cooperative and not self.blocks and sums_fit and self.split <= 8
+        rules = {
+            "the right operands must be laid out alike": len(
+                {*map(is_column_major, operands.rights)}
+            )
+            == 1,
+            "there are at most 3 consumers": self.consumers <= 3,
+            "pingpong takes 2 consumers": self.consumers == 2 or not self.pingpong,
+            f"tile.m must be a multiple of {row_unit}, up to 256": rows % row_unit == 0
+            and rows <= 256,
+            f"tile.n must be a multiple of {column_unit}": columns % column_unit == 0,
+            f"tile.n must be at most {256 // groups}": groups * columns <= 256,
+            f"tile.k must be {operands.step_depth}": self.tile["k"] == operands.step_depth,
+            "the accumulators must fit in registers": self.accumulators(operands)
+            <= (128 if self.consumers == 3 else 192),
+            "there must be 2 stages or more": self.stages >= 2,
+            "the stages must fit in shared memory": self.shared_bytes(operands) <= SHARED_BYTES,
+            "cluster must be 1 or 2, and divide blocks": self.cluster <= 2
+            and self.blocks % self.cluster == 0,
+            "split needs a block for each tile, and stages that hold its sums": self.split == 1
+            or may_split,
+            "split needs a step for each block": self.split == 1
+            or expr.non_negative(operands.steps - self.split),
+            "fp32 takes 64 rows for each of 1 or 2 consumers": not operands.is_f32
+            or (is_cooperative and rows == row_unit <= 128 and not operands.op.patches),
         }
-
-
-class MatmulModel:
-    """Estimates a schedule's time, in cycles, from the sizes alone."""
-
-    def __init__(self, definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> None:
-        self.kernel, self.multiprocessors = definition, multiprocessors
-        matmul = main_loop(definition, Matmul)
-        *batch, self.rows, self.columns = (
-            max(sizes.hint(n), 1) for n in definition.extents.values()
-        )
-        self.batches = sizes.hint(expr.product(batch))
-        self.steps = -(-sizes.hint(type_of(matmul.operands[0]).shape[-1]) // DEPTH)
-        self.groups = len(matmul.results)
-        ops = list(definition.body.ops)
-        work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
-        accesses = [op for op in ops if isinstance(op, kernel.Access)]
-        self.streams = sum({"m", "n"} <= expr.symbols(op.offset) for op in accesses)
-        self.epilogue_work = work + 2 * len(accesses) + 2 * self.groups
-
-    def tiles(self, schedule: MatmulSchedule) -> int:
-        down = -(-self.rows // (schedule.tile["m"] * schedule.cluster)) * schedule.cluster
-        return self.batches * down * -(-self.columns // schedule.tile["n"])
-
-    def candidates(self) -> Iterator[MatmulSchedule]:
-        shapes = ((64, 1, False), (128, 2, False), (256, 2, False), (64, 2, True), (128, 2, True))
-        for (rows, consumers, pingpong), columns, cluster in product(
-            shapes, range(32, 257, 32), (1, 2)
-        ):
-            tile = {"m": rows, "n": columns, "k": DEPTH}
-            panel = max(
-                _L2_PANEL_BYTES // max(columns * self.groups * self.steps * DEPTH * 2, 1), 8
-            )
-            blocks = max(self.multiprocessors // cluster, 1) * cluster
-            panel = min(panel, -(-self.columns // columns))
-            schedule = MatmulSchedule(tile, 2, consumers, blocks, panel, pingpong, cluster)
-            is_one_wave = self.tiles(schedule) <= self.multiprocessors
-            # Half the shared memory is left to the next kernel where start-up time matters.
-            is_lean = is_one_wave and schedule.accumulators(self.groups) <= 64
-            room = (
-                SHARED_BYTES // 2 - 1024 if is_lean else SHARED_BYTES
-            ) - consumers * STAGING_BYTES
-            stages = min(room // schedule.stage_bytes(self.groups), 8)
-            schedule = replace(schedule, stages=stages, prefetch=min(self.steps, 64) * is_one_wave)
-            fits = schedule.accumulators(self.groups) <= (
-                160 if self.streams <= self.groups else 128
-            )
-            if stages >= 3 and fits and not any(schedule.faults(self.kernel).values()):
-                yield schedule
-
-    def cycles(self, schedule: MatmulSchedule) -> float:
-        rows, width = schedule.tile["m"], self.groups * schedule.tile["n"]
-        waves = -(-self.tiles(schedule) // self.multiprocessors)
-        multiply = rows * max(width, 32 + width // 2) / 32
-        load = (rows + width / schedule.cluster) * DEPTH * 2 / 48
-        main_loop = self.steps * max(multiply, load)
-        elements = rows * schedule.tile["n"]
-        warps = 1 if schedule.pingpong else schedule.consumers
-        epilogue = elements * self.epilogue_work / 128 * (1 + 0.6 / warps) + 300
-        start = 400 * (schedule.cluster - 1)
-        if schedule.pingpong:
-            return (
-                start
-                + main_loop
-                + epilogue
-                + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
-            )
-        return start + waves * (main_loop + epilogue)
-
-
-def schedules(
-    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
-) -> list[MatmulSchedule]:
-    model = MatmulModel(definition, sizes, multiprocessors)
-    return sorted(model.candidates(), key=model.cycles)
+        return {rule: not holds for rule, holds in rules.items()}
 
 
 def emit(file: KernelFile) -> KernelSource:
-    schedule, matmul = MatmulSchedule.of(file.kernel), main_loop(file.kernel, Matmul)
-    a, b = matmul.operands[:2]
-    groups, tile = len(matmul.results), schedule.tile
-    # The tensor cores call an operand transposed if it is not contiguous along K.
-    a_transposed, b_transposed = is_column_major(a), not is_column_major(b)
-    code = TensorCoreCode(file)
-    a_rows = DEPTH if a_transposed else tile["m"]
-    b_rows = (DEPTH if b_transposed else tile["n"]) // schedule.cluster
-    maps = code.operands(matmul.operands, [a_rows, *[b_rows] * groups])
-    code.epilogue(matmul)
-    sizes = ", ".join(map(file.index, (*type_of(a).shape[-2:-1], *type_of(b).shape[:-3:-1])))
-    code.lines.append(f"matmul<Schedule>({code.batch_count}, {sizes}, operand, fetch, finish);")
-    launch = tensor_cores.launch_shape(schedule.consumers, schedule.accumulators(groups))
-    dtype = tensor_cores.element_type(a)
+    schedule, operands = MatmulSchedule.of(file.kernel), Operands(file.kernel)
+    tile, code = schedule.tile, TensorCoreCode(file)
+    left_rows = tile["k" if operands.left_transposed else "m"]
+    right_rows = tile["k" if operands.right_transposed else "n"] // schedule.cluster
+    if patches := operands.op.convolution:
+        maps = [image_map(operands.left, patches, left_rows)]
+        maps += _taps(code, [tensor_map(b, [0], right_rows) for b in operands.rights])
+        positions = ", ".join(
+            f"u32({file.index(n)})" for n in patches.pixels(type_of(operands.left).shape)[1:]
+        )
+        geometry = f"Patches<{', '.join(str(n) for pair in patches for n in pair)}>{{{positions}}}"
+    else:
+        maps = code.operands(operands.op.operands, [left_rows, *[right_rows] * operands.groups])
+        geometry = "NoPatches{}"
+    code.epilogue(operands.op)
+    sizes = ", ".join(
+        map(file.index, (*(file.kernel.extents[name] for name in "mn"), operands.depth))
+    )
+    code.lines.append(
+        f"matmul<Schedule>({code.batch_count}, {sizes}, {geometry}, operand, fetch, finish);"
+    )
+
+    launch = tensor_cores.launch_shape(
+        schedule.consumers, schedule.accumulators(operands), operands.is_f32
+    )
     constants = {
         "ROWS": tile["m"],
         "COLUMNS": tile["n"],
-        "GROUPS": groups,
-        "A_TRANSPOSED": a_transposed,
-        "B_TRANSPOSED": b_transposed,
+        "DEPTH": tile["k"],
+        "GROUPS": operands.groups,
+        "A_TRANSPOSED": operands.left_transposed,
+        "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],
     }
-    for name in ("stages", "consumers", "pingpong", "cluster", "panel", "prefetch"):
+    for name in "stages consumers pingpong cluster split panel prefetch staging_bytes".split():  # noqa: SIM905
         constants[name.upper()] = getattr(schedule, name)
+    product = Product(
+        operands.dtype.name,
+        operands.groups * tile["n"],
+        operands.left_transposed,
+        operands.right_transposed,
+    )
     return file.render(
         code.lines,
         maps,
-        header="matmul.cuh",
-        dtype=dtype,
+        header="matmul_f32.cuh" if operands.is_f32 else "matmul.cuh",
+        dtype=operands.dtype.name,
         schedule=constants,
-        products=[Product(dtype, groups * tile["n"], a_transposed, b_transposed)],
+        products=[
+            product._replace(dtype="bf16", a_transposed=False, from_registers=True)
+            if operands.is_f32
+            else product
+        ],
         threads=launch["threads"],
-        shared_bytes=schedule.shared_bytes(groups),
-        cluster=schedule.cluster,
+        shared_bytes=schedule.shared_bytes(operands),
+        cluster=schedule.cluster * schedule.split,
     )
+
+
+def _taps(code: TensorCoreCode, filters: list[TensorMap]) -> list[TensorMap]:
+    """Adds the function `operand` for a convolution, whose right operands go by tap."""
+    choice = "".join(f"which == {number} ? &map{number} : " for number in range(len(filters)))
+    tap = "0" if filters[0].shape[2] == 1 else "int(tap)"
+    code.lines += [
+        "auto operand = [&](int which, Index tap) INLINE {",
+        f"  return Matrix<3>{{{choice}&map{len(filters)}, {{{tap}}}}};",
+        "};",
+        "",
+    ]
+    return filters

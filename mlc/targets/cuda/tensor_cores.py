@@ -90,12 +90,14 @@ class TensorCoreCode:
         return [f"  const Index {assignments};"] if parts else []
 
 
-def launch_shape(consumers: int, live_values: int) -> dict[str, int]:
+def launch_shape(consumers: int, live_values: int, has_assistants: bool = False) -> dict[str, int]:
     """The threads of a block, and the registers that consumers take from the producer's warpgroup.
 
     Consumers that need few registers leave the producer a single warp, so two blocks fit on a
     multiprocessor and the next kernel can start early.
     """
+    if consumers == 1 and has_assistants:
+        return {"threads": 256, "registers": 0}
     if consumers == 1 or (consumers == 2 and live_values <= 64):
         return {"threads": 128 * consumers + 32, "registers": 0}
     return {"threads": 128 * consumers + 128, "registers": 232 if consumers == 2 else 160}

@@ -4,15 +4,19 @@ from itertools import product
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, fused, kernel
-from mlc.dialects.types import type_of
+from mlc.dialects import core, expr, fused, indexing, kernel
+from mlc.dialects.indexing import Bound
+from mlc.dialects.patches import Patches
+from mlc.dialects.types import DType, type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
 from mlc.targets.tensor_maps import (
+    SWIZZLE_BYTES,
     batch_coordinates,
     is_column_major,
     moving_batch_dims,
     tensor_map,
+    window_of,
 )
 from mlc.targets.triton import spelling
 from mlc.targets.triton.schedule import TritonSchedule
@@ -36,14 +40,16 @@ def schedules(
         )
         return waves * max(m * n * groups / 32, (m + n * groups) * 3)
 
-    widths = (32, 64, 128) if is_column_major(matmul.operands[1]) else (64, 128)
-    tiles = [(m, n) for m, n in product((64, 128), widths) if m * n * groups <= 128 * 192]
+    depth = SWIZZLE_BYTES // type_of(matmul.operands[0]).dtype.size
+    widths = [n for n in (32, 64, 128) if is_column_major(matmul.operands[1]) or n >= depth]
+    # fp32 also needs registers for the pieces of its operands.
+    tiles = [(m, n) for m, n in product((64, 128), widths) if m * n * groups <= 384 * depth]
     found = []
     for m, n in sorted(tiles, key=cycles):
         # Two blocks share a multiprocessor, so one's epilogue overlaps the other's main loop.
         stages = min(max(110 * 1024 // ((m + n * groups) * 128), 3), 6)
         choices = (8, 4) if m == 128 and n * groups > 64 else (4,)
-        found += [TritonSchedule({"m": m, "n": n, "k": 64}, warps, stages) for warps in choices]
+        found += [TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages) for warps in choices]
     return found
 
 
@@ -64,36 +70,59 @@ def emit(code: TileCode) -> KernelSource:
         code.define(r, f"tl.zeros([{tile['m']}, {tile['n']}], tl.float32)") for r in matmul.results
     ]
     left, *rights = matmul.operands
-    depth = spelling.index(type_of(left).shape[-1])
-    with code.block(f"for k0 in range(0, tl.cast({depth}, tl.int32), {tile['k']}):"):
-        code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
-        code.lines += [
-            f"{t} = tl.dot(left, {_load(code, b, 'k', 'n')}, {t})" for t, b in zip(totals, rights)
-        ]
+    patches, steps = matmul.convolution, expr.ceil_div(type_of(left).shape[-1], tile["k"])
+    all_steps = spelling.index(steps * (patches.taps if patches else 1))
+    # Three TF32 products give fp32's accuracy.
+    precision = ', input_precision="tf32x3"' * (type_of(left).dtype is DType.f32)
     for name in "mn":
         code.span(name, f"{name}0.to({code.index_type})", tile[name], name == "n")
+    with code.block(f"for step in range(0, tl.cast({all_steps}, tl.int32)):"):
+        if patches:
+            code.lines.append(f"tap = tl.cast(step // {spelling.operand(steps)}, tl.int32)")
+            code.lines.append(
+                f"k0 = tl.cast(step % {spelling.operand(steps)}, tl.int32) * {tile['k']}"
+            )
+            code.lines.append(f"left = {_load_pixels(code, left, patches)}")
+        else:
+            code.lines.append(f"k0 = step * {tile['k']}")
+            code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
+        for total, right in zip(totals, rights):
+            loaded = _load(code, right, "k", "n", by_tap=bool(patches))
+            code.lines.append(f"{total} = tl.dot(left, {loaded}, {total}{precision})")
     code.add(kernel.epilogue_of(definition))
     return code.render(schedule.warps, schedule.stages)
 
 
-def _load(code: TileCode, window: SSAValue, rows: str, columns: str) -> str:
+def _load(code: TileCode, window: SSAValue, rows: str, columns: str, by_tap: bool = False) -> str:
     """Adds a descriptor for the operand, and gives the expression that loads one tile of it."""
     outer, inner = (columns, rows) if is_column_major(window) else (rows, columns)
     shape = [code.kernel.tile[outer], code.kernel.tile[inner]]
-    if shape[1] < 64 or shape[0] > 256:
-        raise InvalidIRError(
-            f"@{code.kernel.symbol}: tile.{inner} must be at least 64, and tile.{outer} at most 256"
-        )
-    held = tensor_map(window, moving_batch_dims(code.kernel), shape[0])
+    held = tensor_map(window, [0] if by_tap else moving_batch_dims(code.kernel), shape[0])
+    if shape[1] < held.box[0] or shape[0] > 256:
+        limits = f"tile.{inner} must be at least {held.box[0]}, and tile.{outer} at most 256"
+        raise InvalidIRError(f"@{code.kernel.symbol}: {limits}")
     name, ones = f"map{len(code.tensor_maps)}", [1] * len(held.shape[2:])
     code.tensor_maps.append(held)
-    code.signature[name] = (
-        f"tensordesc<{spelling.signature_name(type_of(window).dtype)}{ones + shape}>"
+    dtype = spelling.signature_name(type_of(window).dtype)
+    code.signature[name] = f"tensordesc<{dtype}{ones + shape}>"
+    places = (
+        [expr.symbol("tap") % held.shape[2]] if by_tap else batch_coordinates(code.kernel, held)
     )
-    batch = [
-        f"tl.cast({spelling.index(i)}, tl.int32)" for i in batch_coordinates(code.kernel, held)
-    ]
-    loaded = f"{name}.load([{', '.join([*reversed(batch), outer + '0', inner + '0'])}])"
-    return (
-        loaded + (f".reshape({shape})" if ones else "") + (".T" if is_column_major(window) else "")
-    )
+    batch = [f"tl.cast({spelling.index(place)}, tl.int32)" for place in reversed(places)]
+    loaded = f"{name}.load([{', '.join([*batch, outer + '0', inner + '0'])}])"
+    return loaded + f".reshape({shape})" * bool(ones) + ".T" * is_column_major(window)
+
+
+def _load_pixels(code: TileCode, image: SSAValue, patches: Patches) -> str:
+    """What one tap of the filter reads for each row of the tile."""
+    window, tile = window_of(image), code.kernel.tile
+    m, tap, c = map(expr.symbol, ("m", "tap", "c"))
+    code.lines.append(f"c = k0 + tl.arange(0, {tile['k']})[None, :]")
+    _, down, across = patches.pixels(window.type.shape)
+    taps = tap // patches.filter[1], tap % patches.filter[1]
+    h, w = map(patches.source, (0, 1), (m // across % down, m % across), taps)
+    index = (m // (across * down), h, w, c)
+    address = window.offset + indexing.offset(index, window.type.strides)
+    mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
+    pointers = f"{code.names[window.operands[0]]} + {spelling.operand(address)}"
+    return f"tl.load({pointers}, mask={mask}, other=0)"

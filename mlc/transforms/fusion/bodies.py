@@ -111,7 +111,9 @@ class KernelBuilder:
             op = fused.AttentionOp(windows, accumulators, self._modifier(first), **first.literals)
         else:
             operands = [first.operands[0], *(node.op.operands[1] for node in anchors)]
-            op = fused.MatmulOp([self._window(x, scope) for x in operands], accumulators)
+            op = fused.MatmulOp(
+                [self._window(x, scope) for x in operands], accumulators, **first.literals
+            )
         for node, result in zip(anchors, scope.build.add(op).results):
             scope.members[node.op.result] = scope.build.cast(result, node.op.type.dtype)
 

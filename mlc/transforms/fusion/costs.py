@@ -14,6 +14,8 @@ from mlc.transforms.rewriting import through_views
 SECONDS_PER_INSTRUCTION = 1 / 20e12
 SECONDS_PER_LAUNCH = 1.5e-6
 _LOAD_INSTRUCTIONS = 2
+_HIDDEN = 20
+"""This many instructions for each element cost nothing in a kernel that waits for memory."""
 _MOST_REPEATED = 48
 _MOST_INLINED = 128
 """Limits, in instructions, that keep kernels short whatever the sizes are."""
@@ -90,7 +92,9 @@ def _pays_to_store(op: Op, recipe: _Recipe, stored: set, sizes: core.Sizes) -> b
         return True
     repeats = (sum(demands) - count) * recipe.instructions * SECONDS_PER_INSTRUCTION
     is_broadcast = max(demands, default=0) > count
-    return is_broadcast and repeats > (0 if rides else SECONDS_PER_LAUNCH)
+    return is_broadcast and (
+        rides or (repeats > SECONDS_PER_LAUNCH and recipe.instructions > _HIDDEN)
+    )
 
 
 def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:

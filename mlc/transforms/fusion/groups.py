@@ -95,7 +95,13 @@ class _Grouper:
         """Matmuls with one left operand, and right operands laid out alike, run side by side."""
         left, right = (self.nodes.places.get(x) or self.nodes.window(x) for x in node.op.operands)
         assert right is not None
-        key = (left, type_of(node.op.operands[0]), node.domain, right.strides)
+        key = (
+            left,
+            type_of(node.op.operands[0]),
+            node.domain,
+            right.strides,
+            repr(node.op.literals),
+        )
         if sibling := self.siblings.get(key):
             first = self.groups[sibling]
             if len(first.anchors) < _MOST_MATMULS and first not in group.inputs:

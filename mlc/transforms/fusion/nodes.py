@@ -249,7 +249,8 @@ class Nodes:
             is_fit = place is not None
         else:
             unit = 16 // dtype.size
-            by_columns = isinstance(op, graph.MatmulOp) and place and place.strides[-2] == 1
+            may_turn = isinstance(op, graph.MatmulOp) and not (op.patches and number == 0)
+            by_columns = may_turn and place and place.strides[-2] == 1
             outer, inner = (-1, -2) if by_columns and place and place.strides[-1] != 1 else (-2, -1)
             is_fit = place is not None and _suits_tma(place, shape, outer, inner, unit)
             padded = list(shape)

@@ -5,7 +5,7 @@
 // With S::TURNS, consumers also take turns at the tensor cores.
 #pragma once
 
-#include "pipeline.cuh"
+#include "epilogue.cuh"
 
 namespace mlc {
 
@@ -204,7 +204,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
     if (consumer == 0) wait_for_turn();
   };
 
-  specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(setup, produce, consume);
+  specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(setup, produce, consume, [] {});
 }
 
 }  // namespace mlc

@@ -69,6 +69,8 @@ template <class T> DEVICE u32 pack_halves(float low, float high) {
   return bits;
 }
 
+DEVICE u32 upper_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }
+
 DEVICE float f16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -142,6 +144,17 @@ DEVICE void store_shared(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+DEVICE void load_shared2(u32 address, float& a, float& b) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(a), "=f"(b) : "r"(address) : "memory");
+}
+
+// From the same address in block `rank` of the cluster.
+DEVICE void load_shared4_at(u32 address, int rank, float& a, float& b, float& c, float& d) {
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+               : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(address), "r"(rank) : "memory");
+}
+
 DEVICE void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(address) : "memory");
@@ -151,6 +164,9 @@ DEVICE void store_shared4(u32 address, float a, float b, float c, float d) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
 }
+
+// Lets the tensor cores see this thread's stores.
+DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Barriers in shared memory
 
@@ -209,6 +225,13 @@ template <int RANK, int BLOCKS>
 DEVICE void tma_load(u32 destination, const TensorMap* map, u32 barrier, const int (&at)[5]) {
   u16 blocks = (1 << BLOCKS) - 1;
   if constexpr (BLOCKS == 1) { MLC_FOR_RANK(MLC_LOAD) } else { MLC_FOR_RANK(MLC_MULTICAST) }
+}
+
+// Copies what one tap of a filter reads at consecutive positions, the first at (c, w, h, n).
+DEVICE void tma_load_pixels(u32 destination, const TensorMap* map, u32 barrier, const int (&at)[4], u16 across, u16 down) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination), "l"(map), "r"(barrier),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(across), "h"(down) : "memory");
 }
 
 // Brings one box into the L2 cache. That is safe even while another kernel writes it.

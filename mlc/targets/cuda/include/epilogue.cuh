@@ -1,0 +1,109 @@
+// From the tensor cores' accumulators to the generated code that stores them.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace mlc {
+
+// Runs a generated epilogue over a warpgroup's accumulators: SLABS of 64 rows, each holding GROUPS
+// results of COLUMNS columns side by side.
+//
+// The tensor cores leave each thread with pairs of columns. A warp passes 16 x 32 of them at a time
+// through shared memory, after which a thread has 8 consecutive columns of two rows, 8 rows apart.
+// `fetch(m, n)` starts the epilogue's loads for those, and `finish(m, n, fetched, values)` does
+// the rest. Fetches run two chunks ahead, the first ones during the main loop.
+template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct Epilogue {
+  static constexpr int ACROSS = ceil_div(COLUMNS, 32), CHUNKS = SLABS * ACROSS;
+  static constexpr int AHEAD = CHUNKS < 2 ? 1 : 2;
+  Fetch fetch;
+  Finish finish;
+  u32 first_row, first_column;
+  decltype(fetch(0, 0)) fetched[AHEAD];
+
+  DEVICE u32 row(int chunk) const { return first_row + chunk / ACROSS * 64; }
+  DEVICE u32 column(int chunk) const { return first_column + chunk % ACROSS * 32; }
+
+  DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
+    u32 thread = thread_index() % 128;
+    first_row = m + thread / 32 * 16 + thread % 32 / 4;
+    first_column = n + thread % 4 * 8;
+  }
+
+  DEVICE void start() {
+    UNROLL for (int chunk = 0; chunk < AHEAD; ++chunk) fetched[chunk] = fetch(row(chunk), column(chunk));
+  }
+
+  using Accumulators = float[SLABS][GROUPS * COLUMNS / 2];
+
+  // A chunk takes 2 KB. The exclusive-or spreads both directions over all banks.
+  static DEVICE void write(u32 place, const Accumulators& accumulators, int group, int chunk) {
+    u32 lane = thread_index() % 32;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      int first = chunk % ACROSS * 32 + 8 * j;
+      const float* a = accumulators[chunk / ACROSS] + (group * COLUMNS + (first < COLUMNS ? first : 0)) / 2;
+      store_shared4(place + j * 512 + (lane ^ j) * 16, a[0], a[1], a[2], a[3]);
+    }
+  }
+
+  template <class Load> static DEVICE void read(u32 place, float (&v)[2][8], Load load) {
+    u32 lane = thread_index() % 32;
+    UNROLL for (int j = 0; j < 4; ++j)
+      load(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+  }
+
+  // Calls `visit(chunk, chunk % AHEAD)` in a real loop, which keeps the code small.
+  template <class Visit> DEVICE void for_chunks(Visit visit) {
+    NO_UNROLL for (int round = 0; round < CHUNKS; round += AHEAD) {
+      UNROLL for (int ahead = 0; ahead < AHEAD; ++ahead) {
+        int chunk = round + ahead;
+        if (CHUNKS % AHEAD && chunk == CHUNKS) break;
+        visit(chunk, ahead);
+        if (chunk + AHEAD < CHUNKS) fetched[ahead] = fetch(row(chunk + AHEAD), column(chunk + AHEAD));
+      }
+    }
+  }
+
+  DEVICE void run(const Accumulators& accumulators, u32 staging) {
+    staging += thread_index() / 32 * 2048;
+    for_chunks([&](int chunk, int ahead) INLINE {
+      float values[GROUPS][2][8];
+      UNROLL for (int group = 0; group < GROUPS; ++group) {
+        // Registers can only be named by constants.
+        UNROLL for (int c = ahead; c < CHUNKS; c += AHEAD)
+          if (c == chunk) write(staging, accumulators, group, c);
+        sync_warp();
+        read(staging, values[group], [](u32 at, auto&... to) INLINE { load_shared4(at, to...); });
+        sync_warp();
+      }
+      finish(row(chunk), column(chunk), fetched[ahead], values);
+    });
+  }
+
+  // For a cluster whose BLOCKS blocks each hold a part of the sums. They share out the chunks, and
+  // add the parts in a fixed order. `scratch` has room for the whole tile.
+  template <int BLOCKS> DEVICE void run_split(const Accumulators& accumulators, u32 scratch) {
+    u32 warp = thread_index() / 32;
+    auto place = [&](int chunk, int group) INLINE { return scratch + ((warp * CHUNKS + chunk) * GROUPS + group) * 2048; };
+    EACH(CHUNKS, GROUPS) write(place(i, j), accumulators, j, i);
+    sync_cluster();
+    for_chunks([&](int chunk, int ahead) INLINE {
+      if ((warp + chunk) % BLOCKS != block_index() % BLOCKS) return;
+      float values[GROUPS][2][8] = {}, part[2][8];
+      UNROLL for (int group = 0; group < GROUPS; ++group) {
+        UNROLL for (int rank = 0; rank < BLOCKS; ++rank) {
+          read(place(chunk, group), part, [&](u32 at, auto&... to) INLINE { load_shared4_at(at, rank, to...); });
+          EACH(2, 8) values[group][i][j] += part[i][j];
+        }
+      }
+      finish(row(chunk), column(chunk), fetched[ahead], values);
+    });
+    sync_cluster();  // A block must outlive the others' reads.
+  }
+};
+
+template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish>
+DEVICE auto make_epilogue(Fetch fetch, Finish finish, u32 m, u32 n) {
+  return Epilogue<SLABS, GROUPS, COLUMNS, Fetch, Finish>(fetch, finish, m, n);
+}
+
+}  // namespace mlc

@@ -1,0 +1,153 @@
+// Which tiles a block of a matmul takes, and the copies that bring in their operands.
+//
+// `S` is the schedule. A tile has S::ROWS rows, and S::COLUMNS columns of each of S::GROUPS right
+// operands. Blocks are persistent: each takes tile after tile. A cluster is either S::CLUSTER
+// blocks on the same columns, each of which loads a part of them for all, or S::SPLIT blocks that
+// divide one tile's sum.
+#pragma once
+
+#include "epilogue.cuh"
+
+namespace mlc {
+
+// The left operand is a plain matrix.
+struct NoPatches { static constexpr int TAPS = 1; static constexpr bool IS_IMAGE = false; };
+
+// The left operand is an image, and a row of the product is one of `down` x `across` positions of
+// a filter in it. Each of the filter's taps has its own right operand.
+template <int HEIGHT, int WIDTH, int STRIDE_H, int STRIDE_W, int PAD_H, int PAD_W, int DILATION_H, int DILATION_W>
+struct Patches {
+  static constexpr int TAPS = HEIGHT * WIDTH;
+  static constexpr bool IS_IMAGE = true;
+  u32 down, across;
+
+  DEVICE void load(u32 destination, const TensorMap* map, u32 barrier, u32 m, u32 tap, int channel) const {
+    int w = m % across * STRIDE_W - PAD_W, h = m / across % down * STRIDE_H - PAD_H, n = m / across / down;
+    tma_load_pixels(destination, map, barrier, {channel, w, h, n}, tap % WIDTH * DILATION_W, tap / WIDTH * DILATION_H);
+  }
+};
+
+// EXTENT rows or columns of an operand, DEPTH deep, as boxes of 128-byte rows one after another.
+// The tensor cores call it transposed if it is not contiguous along the depth.
+template <class T, int EXTENT, int DEPTH, bool TRANSPOSED> struct OperandTile {
+  static constexpr int BYTES = EXTENT * DEPTH * sizeof(T), ROW = ROW_BYTES / sizeof(T);
+  static constexpr int INNER = TRANSPOSED ? EXTENT : DEPTH, OUTER = TRANSPOSED ? DEPTH : EXTENT;
+
+  // Calls `visit(offset, inner, outer)` for one of PARTS parts of each box.
+  template <int PARTS, class Visit> static DEVICE void for_boxes(int first, int k, int part, Visit visit) {
+    int skipped = part * (OUTER / PARTS);
+    UNROLL for (int i = 0; i < INNER; i += ROW)
+      visit((i / ROW * OUTER + skipped) * ROW_BYTES, (TRANSPOSED ? first : k) + i, (TRANSPOSED ? k : first) + skipped);
+  }
+
+  static DEVICE u32 offset(u32 outer, u32 inner) {
+    return (inner / ROW * OUTER + outer) * ROW_BYTES + (inner % ROW * sizeof(T) ^ outer % 8 * 16);
+  }
+
+  // What to add to the tile's descriptor for a product that starts at depth `k`.
+  static DEVICE int step(int k) { return k * (TRANSPOSED ? ROW_BYTES : sizeof(T)) / 16; }
+};
+
+// `operand(which, batch)` gives the left operand (0) or a right one (1, 2, ...) as a Matrix.
+template <class S, class Patches, class Operand> struct MatmulTiles {
+  using Left = OperandTile<typename S::T, S::ROWS, S::DEPTH, S::A_TRANSPOSED>;
+  using Right = OperandTile<typename S::T, S::COLUMNS, S::DEPTH, S::B_TRANSPOSED>;
+  static constexpr int BYTES = Left::BYTES + S::GROUPS * Right::BYTES, BLOCKS = S::CLUSTER * S::SPLIT;
+  struct Corner { u32 batch, m, n; };
+
+  Patches patches;
+  Operand operand;
+  Ring<S::STAGES, BYTES, S::CLUSTER> ring;
+  u32 down, across, count, first, stride, part, steps_per_tap, first_step, steps;
+
+  DEVICE MatmulTiles(u32 batches, u32 rows, u32 columns, u32 depth, Patches patches, Operand operand, u32 barriers)
+      : patches(patches), operand(operand), ring{shared_base(), barriers} {
+    down = (rows + S::ROWS * S::CLUSTER - 1) / (S::ROWS * S::CLUSTER);
+    across = (columns + S::COLUMNS - 1) / S::COLUMNS;
+    count = batches * down * across, first = block_index() / BLOCKS, stride = block_count() / BLOCKS;
+    part = block_index() % S::CLUSTER, steps_per_tap = (depth + S::DEPTH - 1) / S::DEPTH;
+    u32 all = Patches::TAPS * steps_per_tap, share = block_index() % S::SPLIT;
+    first_step = all * share / S::SPLIT;
+    steps = S::SPLIT == 1 || all % S::SPLIT == 0 ? all / S::SPLIT : all * (share + 1) / S::SPLIT - first_step;
+  }
+
+  // Tiles go row by row through panels of S::PANEL columns, whose right operands stay in L2.
+  DEVICE Corner corner(u32 tile) const {
+    u32 rest = tile % (down * across), start = across <= S::PANEL ? 0 : rest / (down * S::PANEL) * S::PANEL;
+    u32 width = across - start < S::PANEL ? across - start : S::PANEL;
+    rest -= start * down;
+    return {tile / (down * across), (rest / width * S::CLUSTER + part) * S::ROWS, (start + rest % width) * S::COLUMNS};
+  }
+
+  DEVICE void set_up(int reading_warps) const {
+    UNROLL for (int which = 0; which <= S::GROUPS; ++which) prefetch_tensor_map(operand(which, 0).map);
+    ring.initialize(reading_warps);
+  }
+
+  // Calls `visit(matrix, offset in the slot, inner, outer)` for this block's share of the right operands.
+  template <class Visit> DEVICE void right_boxes(Corner at, u32 tap, u32 k, Visit visit) const {
+    UNROLL for (int group = 0; group < S::GROUPS; ++group) {
+      auto b = operand(1 + group, Patches::IS_IMAGE ? tap : at.batch);
+      Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
+        visit(b, Left::BYTES + group * Right::BYTES + offset, inner, outer);
+      });
+    }
+  }
+
+  template <class Visit> DEVICE void for_steps(u32 wanted, Visit visit) const {
+    NO_UNROLL for (u32 step = first_step; step < first_step + wanted; ++step) {
+      u32 tap = Patches::TAPS == 1 ? 0 : step / steps_per_tap;
+      visit(tap, (step - tap * steps_per_tap) * S::DEPTH);
+    }
+  }
+
+  DEVICE void produce() {
+    // Right operands are mostly weights, which can be on their way while the previous kernel runs.
+    for_steps(steps < S::PREFETCH ? steps : S::PREFETCH, [&](u32 tap, u32 k) INLINE {
+      right_boxes(corner(first), tap, k, [](auto b, u32, int inner, int outer) INLINE { b.prefetch(inner, outer); });
+    });
+    wait_for_previous_kernel();
+    for (u32 tile = first; tile < count; tile += stride) {
+      Corner at = corner(tile);
+      auto a = operand(0, at.batch);
+      for_steps(steps, [&](u32 tap, u32 k) INLINE {
+        ring.fill(BYTES, [&](u32 slot, u32 barrier) INLINE {
+          if constexpr (Patches::IS_IMAGE) {
+            patches.load(slot, a.map, barrier, at.m, tap, k);
+          } else {
+            Left::template for_boxes<1>(at.m, k, 0, [&](u32 offset, int inner, int outer) INLINE {
+              a.load(slot + offset, barrier, inner, outer);
+            });
+          }
+          right_boxes(at, tap, k, [&](auto b, u32 offset, int inner, int outer) INLINE {
+            b.template load<S::CLUSTER>(slot + offset, barrier, inner, outer);
+          });
+        });
+      });
+    }
+    // A block must outlive the other blocks' arrivals at its barriers.
+    if constexpr (S::CLUSTER > 1)
+      for (int stage = 0; stage < S::STAGES; ++stage, ring.advance()) ring.wait_until_empty();
+  }
+
+  // Runs the generated epilogue around `multiply(accumulators)`, on SLABS x 64 rows from `row` on.
+  template <int SLABS, class Fetch, class Finish, class Multiply>
+  DEVICE void compute(u32 tile, u32 row, u32 staging, Fetch fetch, Finish finish, Multiply multiply) const {
+    Corner at = corner(tile);
+    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS>(
+        [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
+        [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
+        at.m + row, at.n);
+    epilogue.start();
+    float accumulators[SLABS][S::GROUPS * S::COLUMNS / 2];
+    multiply(accumulators);
+    if constexpr (S::SPLIT > 1) {
+      sync_named(1, 128 * S::CONSUMERS);  // The ring is free once every consumer has finished.
+      epilogue.template run_split<S::SPLIT>(accumulators, shared_base());
+    } else {
+      epilogue.run(accumulators, staging);
+    }
+  }
+};
+
+}  // namespace mlc

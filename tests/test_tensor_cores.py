@@ -1,0 +1,91 @@
+"""Convolutions, and fp32 matmuls on the inputs that splitting could get wrong."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mlc
+from benchmarks.accuracy import relative_error
+from tests.support import bfloat, check, half, on
+
+CONVOLUTIONS = {
+    "three_by_three": ((2, 64, 9, 11), (40, 64, 3, 3), {"padding": 1}),
+    "uneven": (
+        (3, 72, 13, 10),
+        (72, 72, 3, 2),
+        {"stride": (2, 1), "padding": (2, 1), "dilation": (1, 3)},
+    ),
+    "pointwise": ((2, 48, 7, 7), (32, 48, 1, 1), {}),
+    "strided_pointwise": ((2, 64, 9, 9), (32, 64, 1, 1), {"stride": 2}),
+    "odd_channels": ((1, 37, 8, 8), (19, 37, 3, 3), {"padding": 1}),
+    "stem": ((2, 3, 21, 21), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "patch_embedding": ((2, 3, 30, 30), (24, 3, 14, 14), {"stride": 14}),
+    "depthwise": ((2, 16, 9, 9), (32, 1, 3, 3), {"padding": 1, "groups": 16}),
+    "one_dimension": ((2, 32, 50), (24, 32, 5), {"stride": 2, "padding": 2}),
+}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions_need_no_vendor(name, channels_last, device, target):
+    image, weight, settings = CONVOLUTIONS[name]
+
+    def model(x, w, b):
+        return (F.conv1d if x.dim() == 3 else F.conv2d)(x, w, b, **settings).relu()
+
+    dtype = bfloat if channels_last else half
+    args = [torch.randn(shape).to(dtype) / 4 for shape in (image, weight, weight[:1])]
+    if channels_last:
+        args[:2] = [t.movedim(1, -1).contiguous().movedim(-1, 1) for t in args[:2]]
+    program = mlc.lower(model, on(device, args), "host", target=target, strict=True)
+    assert program.report().vendor_calls == ()
+    check(program.evaluate, model, args, device)
+    check(program.build(), model, args, device)
+    assert all(program.build().cubins().values())
+
+
+def test_batch_norm_residual_and_activation_join_the_convolution():
+    conv, norm = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.nn.BatchNorm2d(64)
+    block = torch.nn.Sequential(conv, norm).half().eval().to(memory_format=torch.channels_last)
+    x = torch.randn(32, 56, 56, 64, dtype=half).permute(0, 3, 1, 2)
+    assert mlc.lower(lambda x: (block(x) + x).relu(), (x,)).report().launches == 1
+
+
+def hard_operands(kind, rows, depth, columns):
+    a, b = torch.randn(rows, depth), torch.randn(depth, columns)
+    scales = torch.logspace(-15, 15, depth)
+    match kind:
+        case "tiny":
+            return a * 1e-20, b
+        case "wide_range":
+            return a * scales, b / scales[:, None]
+        case "positive":
+            return a.abs(), b.abs()
+    return a, b
+
+
+@pytest.mark.parametrize("shape", [(70, 24, 40), (130, 1000, 72)], ids=str)
+@pytest.mark.parametrize("kind", ["normal", "tiny", "wide_range", "positive"])
+def test_fp32_matmul_is_as_accurate_as_sgemm(kind, shape, device, target):
+    a, b = on(device, hard_operands(kind, *shape))
+    program = mlc.lower(torch.matmul, (a, b), target=target)
+    assert program.report().vendor_calls == ()
+    exact = a.double() @ b.double()
+    assert relative_error(program.build()(a, b), exact) <= 2 * relative_error(a @ b, exact)
+
+
+def test_fp32_matmul_keeps_infinities_and_nans(device, target):
+    a, b = torch.randn(66, 40), torch.randn(40, 36)
+    a[0, 3], a[1, 5], a[2, 7], a[3, 0] = math.inf, -math.inf, math.nan, torch.finfo().max
+    b[5, 1], b[9, 2], b[3, 4], b[3, 5], b[0] = 0, math.inf, 1, 2**-10, b[0] / 100
+    check(mlc.compile(torch.matmul, target=target, strict=True), torch.matmul, (a, b), device)
+
+
+def test_fp32_matmul_in_every_layout(device, target):
+    def model(a, at, b, bt):
+        return a @ b, at.mT @ b, (a + 1) @ bt.mT, (at + 1).mT @ bt.mT
+
+    args = [torch.randn(2, *shape) for shape in ((72, 80), (80, 72), (80, 100), (100, 80))]
+    check(mlc.compile(model, target=target, strict=True), model, args, device)
