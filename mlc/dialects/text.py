@@ -1,15 +1,19 @@
 """Modules to and from `.mlir` text."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import StringIO
 from pathlib import Path
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.ir import Operation
-from xdsl.parser import Parser
+from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import ParseError, VerifyException
-from xdsl.utils.lexer import Span
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input, Span
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
 from mlc.dialects.core import MLC
 from mlc.dialects.fused import FUSED
@@ -20,6 +24,15 @@ from mlc.dialects.verifier import verify
 from mlc.errors import InvalidIRError, unknown_name
 
 DIALECTS = (MLC, GRAPH, FUSED, TILED, HOST)
+
+_CLEARER = {
+    "Could not parse entire input!": "expected an op",
+    " in block definition": "expected an op or '}'",
+    "End of file reached before closing string literal.": (
+        "this string has an unknown escape, or is not closed on its line"
+    ),
+}
+"""Words for those of xDSL's messages that do not name the cause."""
 
 
 def make_context() -> Context:
@@ -49,28 +62,52 @@ def parse_module(text: str, name: str = "<string>") -> ModuleOp:
         module = parser.parse_module()
     except ParseError as error:
         location, _, excerpt = error.span.print_with_context().partition("\n")
-        raise InvalidIRError(f"{location}: {error.msg}\n{excerpt}".rstrip()) from None
+        cause = _CLEARER.get(error.msg, error.msg)
+        raise InvalidIRError(f"{location}: {cause}\n{excerpt}".rstrip()) from None
     verify(module, lambda op: str(parser.spans[op].get_location()))
     return module
+
+
+class _Lexer(MLIRLexer):
+    # xDSL's pattern, made possessive: on an unclosed string, its own takes exponential time.
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*"')
 
 
 class _Parser(Parser):
     """Remembers where each op stands, and reports every failure with a place."""
 
     def __init__(self, context: Context, text: str, name: str) -> None:
-        super().__init__(context, text, name)
+        super().__init__(context, "", name)
+        self._parser_state = ParserState(_Lexer(Input(text, name)))
         self.spans: dict[Operation, Span[str]] = {}
+
+    def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        if self._current_token.kind is MLIRTokenKind.EOF:
+            self.raise_error("there is no IR in this input", 0)
+        with self._placing_failures():
+            return super().parse_module(allow_implicit_module)
 
     def parse_operation(self) -> Operation:
         span = self._current_token.span
-        try:
+        with self._placing_failures():
             op = super().parse_operation()
-        except RecursionError:
-            self.raise_error("this is nested too deeply", span)
-        except (VerifyException, ValueError) as error:
-            self.raise_error(str(error), span)
+            if isinstance(op, ModuleOp) and [len(region.blocks) for region in op.regions] != [1]:
+                self.raise_error("a module needs one region of one block", span)
         self.spans[op] = span
         return op
+
+    @contextmanager
+    def _placing_failures(self) -> Iterator[None]:
+        """xDSL's parsers and constructors raise errors of many types on malformed text."""
+        span = self._current_token.span
+        try:
+            yield
+        except ParseError:
+            raise
+        except RecursionError:
+            self.raise_error("this is nested too deeply", span)
+        except Exception as error:
+            self.raise_error(str(error) or "this is malformed", span)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if op := self.ctx.get_optional_op(name, dialect_stack=["builtin"]):
