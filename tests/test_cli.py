@@ -1,0 +1,219 @@
+"""`mlc run`, `mlc compile` and `mlc bench`, on each kind of MODEL."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import mlc
+from mlc.dialects.levels import LEVELS
+from mlc.tools import cli, results
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SOFTMAX, MLP = EXAMPLES / "softmax.mlir", f"{EXAMPLES / 'mlp.py'}:build"
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words, status=0):
+        """Gives stdout, or stderr if the command is meant to fail."""
+        try:
+            found = cli.main([str(word) for word in words])
+        except SystemExit as stop:
+            found = stop.code
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    return run
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["compile"], ["bench"]])
+def test_help_has_an_example(command, words):
+    assert " ".join(["example:\n  mlc", *words]) in command(*words, "--help")
+
+
+def test_random_arguments_are_announced_and_follow_the_seed(command, device, target):
+    words = ["run", SOFTMAX, "--device", device, "--target", target, "--size", "s0=3", "--check"]
+    first = command(*words)
+    assert "Seeded random values (--seed 0) for argument 0: float16[3, 1000]" in first
+    assert "1 launches" in first and "result 0 against the evaluator" in first
+    assert command(*words) == first
+    assert command(*words, "--seed", "1").splitlines()[2] != first.splitlines()[2]
+
+
+@pytest.mark.parametrize("flags", [[], ["--evaluate"]])
+def test_a_saved_program_runs_with_its_weights_on_given_arguments(command, flags):
+    model, x = torch.nn.Linear(16, 8), torch.randn(4, 16)
+    mlc.lower(model, (x,)).save("linear.mlir")
+    np.save("x.npy", x.numpy())
+    assert "random" not in command("run", "linear.mlir", "-i", "x.npy", "-o", "y.npy", *flags)
+    torch.testing.assert_close(torch.from_numpy(np.load("y.npy")), model(x))
+
+    Path("linear.safetensors").rename("moved.safetensors")
+    assert "for 2 of 2 weights" in command("run", "linear.mlir", *flags)
+    save_file({"0": x}, "x.safetensors")
+    given = ["--weights", "moved.safetensors", "-i", "x.safetensors", "-o", "y.safetensors"]
+    command("run", "linear.mlir", *given, *flags)
+    torch.testing.assert_close(load_file("y.safetensors")["0"], model(x))
+
+
+def test_a_supplied_argument_sets_the_sizes_of_random_ones(command):
+    Path("add.mlir").write_text(
+        "mlc.symbol s0 hint 8\nmlc.func @main(%a: f64[s0], %b: f64[s0], %n: size<s0>) {\n"
+        "%y = mlc.map add(%a, %b) : f64[s0]\nmlc.return %y, %n\n}"
+    )
+    np.save("a.npy", np.zeros(5))
+    out = command("run", "add.mlir", "-i", "a.npy", "--evaluate")
+    assert "result 0: float64[5]" in out and "result 1: 5" in out
+
+
+def test_a_function_is_checked_against_eager(command, device):
+    assert "result 0 against eager" in command("run", MLP, "--check", "--device", device)
+
+
+def test_a_model_that_writes_to_its_state_is_checked_from_the_same_start(command):
+    Path("counter.py").write_text(
+        "import torch\n"
+        "class Counter(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.register_buffer('count', torch.zeros(4))\n"
+        "    def forward(self, x):\n"
+        "        return self.count.add_(1) + x.mul_(2)\n"
+        "def build():\n"
+        "    return Counter(), (torch.ones(4),)\n"
+    )
+    out = command("run", "counter.py:build", "--check")
+    assert "min 3, mean 3, max 3" in out and "against eager: equal" in out
+
+
+def test_a_disagreement_fails_the_check(command):
+    Path("liar.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    return lambda x: x + (1 if torch.compiler.is_exporting() else 2), (torch.ones(4),)\n"
+    )
+    assert "does not agree with eager" in command("run", "liar.py:build", "--check", status=1)
+
+
+@pytest.mark.parametrize(
+    ("result", "expected", "is_small"),
+    [
+        ([1.0, torch.nan, torch.inf], [1.00001, torch.nan, torch.inf], True),
+        ([1.0, 2.0], [1.0, torch.nan], False),
+        ([torch.inf], [-torch.inf], False),
+        ([1e-9], [0.0], False),
+        ([1000000], [1000001], False),
+        ([[1.0]], [1.0], False),
+    ],
+)
+def test_only_finite_floats_may_differ(result, expected, is_small):
+    assert results.compare(torch.tensor(result), torch.tensor(expected)).is_small is is_small
+
+
+def test_a_pt2_file_is_loaded_only_on_trust(command, monkeypatch):
+    model = torch.nn.Bilinear(4, 4, 2)
+    exported = torch.export.export(model, (torch.randn(3, 4),), {"input2": torch.randn(3, 4)})
+    torch.export.save(exported, "model.pt2")
+    assert "result 0 against eager" in command("run", "model.pt2", "--trust-pt2", "--check")
+    monkeypatch.setattr(torch.export, "load", lambda *_: pytest.fail("the file was loaded"))
+    assert "pass --trust-pt2" in command("run", "model.pt2", status=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "flags", "shape"),
+    [
+        ("bert", SMALL | {"vocab_size": 50}, ["--length", "7"], "int64[2, 7]"),
+        ("vit", SMALL | {"image_size": 32}, ["--dtype", "float16"], "float16[2, 3, 32, 32]"),
+        ("wav2vec2", SMALL | {"conv_dim": [8] * 7}, ["--length", "800"], "float32[2, 800]"),
+    ],
+    ids=["text", "image", "audio"],
+)
+def test_models_of_transformers_get_fitting_inputs(command, kind, settings, flags, shape):
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **settings)
+    transformers.AutoModel.from_config(config).save_pretrained("saved")
+    out = command("run", "hf:saved", "--batch", "2", "--evaluate", "--check", *flags)
+    assert f"for argument 0: {shape}" in out and "result 0 against eager" in out
+
+
+def test_code_that_comes_with_a_model_is_not_run(command):
+    Path("saved").mkdir()
+    Path("saved/own.py").write_text("open('ran', 'w')")
+    Path("saved/config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}'
+    )
+    assert "cannot load hf:saved" in command("run", "hf:saved", status=1)
+    assert not Path("ran").exists()
+
+
+def test_a_missing_library_gets_its_install_command(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'transformers>=5'" in command("run", "hf:any", status=1)
+
+
+def test_compile_writes_every_level_the_sources_and_cubins(command, target):
+    assert "sm_90a" in command("compile", MLP, "--target", target, "--device", "cpu", "-o", "out")
+    cubins = list(Path("out").glob("*.cubin"))
+    assert cubins and all(path.read_bytes().startswith(b"\x7fELF") for path in cubins)
+    for level in LEVELS:
+        sources = mlc.Program.load(f"out/{level}.mlir").emit()
+        assert sources == {name: Path("out", name).read_text() for name in sources}
+
+
+def test_bench_times_each_runner(command, device, monkeypatch):
+    # Inductor's own compilation is slow, and not under test.
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    lines = command("bench", MLP, "--peer", "--device", device).splitlines()
+    times = {line.split()[0]: float(line.split()[1]) for line in lines if " ms" in line}
+    assert list(times) == ["mlc", "eager", "inductor"] and min(times.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["rnu", SOFTMAX], 2, "unknown command 'rnu'; did you mean 'run'?"),
+        (["run", SOFTMAX, "--chek"], 2, "did you mean '--check'?"),
+        (["run", SOFTMAX, "--target", "cdua"], 2, "did you mean 'cuda'?"),
+        (["run", SOFTMAX, "--size", "s0=-1"], 2, "not a whole number"),
+        (["run", SOFTMAX, "--size", "s1=4"], 1, "did you mean 's0'?"),
+        (["run", SOFTMAX, "--device", "cpuu"], 1, "did you mean 'cpu'?"),
+        (["run", SOFTMAX, "--batch", "4"], 1, "--batch is only for hf: models"),
+        (["run", SOFTMAX, "-i", "wrong.npy"], 1, "argument 0 must be f16[s0, 1000]"),
+        (["run", SOFTMAX, "-i", "wrong.npy", "-i", "wrong.npy"], 1, "there is no argument '1'"),
+        (["run", SOFTMAX, "-i", "pickled.npy"], 1, "pickled.npy is not a .npy file of numbers"),
+        (["run", SOFTMAX, "-i", "empty.npy"], 1, "empty.npy is not a .npy file of numbers"),
+        (["run", SOFTMAX, "--weights", "empty.npy"], 1, "not a valid safetensors file"),
+        (["run", SOFTMAX, "-o", "y.npz"], 1, "did you mean '.npy'?"),
+        (["bench", SOFTMAX, "--peer"], 1, "--peer needs a PyTorch model"),
+        (["run", "absent.mlir"], 1, "absent.mlir: No such file"),
+        (["run", "."], 1, "Is a directory"),
+        (["run", "empty.mlir"], 1, "empty.mlir:1:1: there is no IR"),
+        (["run", "empty.pt2", "--trust-pt2"], 1, "not an archive from torch.export.save"),
+        (["run", "fallback.mlir", "--strict"], 1, "fallback to aten.cumsum.default"),
+        (["run", "model.py"], 1, "file.py:function"),
+        (["run", "model.py:brokn"], 1, "did you mean 'broken'?"),
+        (["run", "model.py:broken"], 1, "model.py:2: ZeroDivisionError"),
+        (["run", "model.py:bare"], 1, "must return a module and a tuple"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_mistakes_are_explained(command, words, status, message):
+    np.save("wrong.npy", np.zeros((2, 3), np.float16))
+    np.save("pickled.npy", np.array([{}]))
+    for name in ("empty.npy", "empty.mlir", "empty.pt2"):
+        Path(name).touch()
+    Path("model.py").write_text("def broken():\n    1 / 0\ndef bare():\n    return abs\n")
+    Path("fallback.mlir").write_text(
+        'mlc.func @main(%x: f32[4]) {\n%y = mlc.extern "aten.cumsum.default"(%x) '
+        "args [{operand = 0}, 0] : f32[4]\nmlc.return %y\n}"
+    )
+    assert message in command(*words, status=status)
