@@ -16,6 +16,7 @@ from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.fx import Interface, import_graph, with_literals
 from mlc.options import Options, parse_options
+from mlc.runtime.tensors import Overlaps
 
 BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as a list and empties it, so that backward can free what it has used."""
@@ -43,9 +44,33 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    compiler = partial(_compile_aten, parse_options(options or {}, mode))
+    settings = parse_options(options or {}, mode)
     with collector_paused():
-        return torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+        compiler = partial(_compile_aten, settings)
+        compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+    if not (written := torch_hooks.written_positions(len(inputs))):
+        return compiled
+
+    # Tracing builds in how written inputs share memory with others, and Dynamo has no guard on it.
+    overlaps = Overlaps(inputs, written)
+    sizes = [position for position, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]
+    traced = overlaps.find(inputs, key=["traced"])
+    fall_back = cache(partial(_fall_back, settings, module))
+
+    def run(*arguments: Any) -> Any:
+        if overlaps.find(arguments, [arguments[position] for position in sizes]) == traced:
+            return compiled(*arguments)
+        reason = "an input that it writes overlaps others differently than when it was compiled"
+        return fall_back(reason)(*arguments)
+
+    return run
+
+
+def _fall_back(options: Options, module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+    if options.strict:
+        raise UnsupportedError(f"a whole graph would fall back to PyTorch, because {reason}")
+    logging.getLogger("mlc").warning("mlc: PyTorch runs a whole graph, because %s", reason)
+    return module.forward
 
 
 @cache
@@ -59,8 +84,7 @@ def _compile_aten(options: Options, module: fx.GraphModule, _: Sequence[Any]) ->
     except UnsupportedError as error:
         if options.strict:
             raise
-        logging.getLogger("mlc").warning("mlc: PyTorch runs a whole graph, because %s", error)
-        function = module.forward
+        function = _fall_back(options, module, str(error))
 
     def boxed(arguments: list[Any]) -> Sequence[Any]:
         results = function(*arguments)

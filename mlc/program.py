@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_map_only, tree_unflatten
 from xdsl.dialects.builtin import ModuleOp
 
 from mlc import compilation, evaluator, pipeline
@@ -27,7 +27,7 @@ from mlc.importers.fx import with_literals
 from mlc.options import parse_options
 from mlc.runtime.arguments import Signature
 from mlc.runtime.executable import Executable
-from mlc.runtime.tensors import flat
+from mlc.runtime.tensors import flat, restrided
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,19 @@ class _Calling:
 
     fixed_inputs: Mapping[int, Any] = field(default_factory=dict)
     literal_results: Mapping[int, Any] = field(default_factory=dict)
+    argument_structure: TreeSpec | None = None
     result_structure: TreeSpec | None = None
+
+    def flatten(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Arguments come either flat, or nested as the examples were."""
+        if all(isinstance(arg, Tensor | int | float | str | None) for arg in args):
+            return args
+        if self.argument_structure is None:
+            return tree_leaves(args)
+        try:
+            return self.argument_structure.flatten_up_to((tuple(args), {}))
+        except ValueError as error:
+            raise ArgumentError(f"the arguments are not nested as the examples: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +137,7 @@ class Program:
             os.replace(text, path)
 
     def _call(self, signature: Signature, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-        leaves, calling = tree_leaves(list(args)), self._calling
+        leaves, calling = self._calling.flatten(args), self._calling
         wanted = signature.weights.count(None) + len(calling.fixed_inputs)
         if len(leaves) != wanted:
             raise ArgumentError(f"the program takes {wanted} arguments, not {len(leaves)}")
@@ -176,28 +188,46 @@ class _LiveWeights(Mapping[str, Tensor]):
     """Looks each weight up in the model, so that one that has been replaced is seen."""
 
     def __init__(self, model: object, traced: Mapping[str, Tensor]) -> None:
-        self._places: dict[str, tuple[Mapping[str, Any], str]] = {
-            name: (traced, name) for name in traced
-        }
-        modules = (
-            model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
-        )
-        for prefix, module in modules:
-            for table in (module._parameters, module._buffers):
-                names = {f"{prefix}.{key}".removeprefix("."): key for key in table}
-                self._places |= {
-                    name: (table, key) for name, key in names.items() if name in traced
-                }
+        self._model, self._traced = model, traced
+        self._paths = {name: name.split(".") for name in traced}
+        self._paths = {name: path for name, path in self._paths.items() if self._holds(name)}
 
     def __getitem__(self, name: str) -> Tensor:
-        table, key = self._places[name]
-        return table[key]
+        if name not in self._paths:
+            return self._traced[name]
+        *owners, key = self._paths[name]
+        module: Any = self._model
+        for owner in owners:
+            module = module._modules[owner]
+        for table in (module._parameters, module._buffers):
+            if key in table:
+                return table[key]
+        return vars(module)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._traced)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._traced)
+
+    def _holds(self, name: str) -> bool:
+        try:
+            return isinstance(self._model, nn.Module) and isinstance(self[name], Tensor)
+        except KeyError:
+            return False
+
+
+def _apart(args: Sequence[Any]) -> Any:
+    """The examples, with none sharing memory, because tracing would build that in."""
+    seen: set[int] = set()
+
+    def alone(tensor: Tensor) -> Tensor:
+        address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+        is_shared = address and address in seen
+        seen.add(address)
+        return restrided(tensor.detach(), tensor.stride()) if is_shared else tensor
+
+    return tree_map_only(Tensor, alone, args)
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -235,13 +265,18 @@ def lower(
         )
     with collector_paused():
         exported = (
-            model if isinstance(model, ExportedProgram) else export(model, args, dynamic_shapes)
+            model
+            if isinstance(model, ExportedProgram)
+            else export(model, _apart(args), dynamic_shapes)
         )
         imported = import_exported(exported, settings.strict)
         module = imported.graph.module
         compilation.configure(module, settings, imported.graph.device)
         compilation.lower_to(module, until)
     calling = _Calling(
-        imported.fixed_inputs, imported.graph.literal_results, imported.result_structure
+        imported.fixed_inputs,
+        imported.graph.literal_results,
+        imported.argument_structure,
+        imported.result_structure,
     )
     return Program(module, _LiveWeights(model, imported.weights), calling)

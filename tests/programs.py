@@ -262,6 +262,16 @@ def cache_update():
 
 
 @program
+def scatter_spares_its_source():
+    def run(x, position, value):
+        y = x.exp()
+        updated = y.index_copy(0, position, value)
+        return y[(updated.sum(1) > 99).long() + 2]
+
+    return run, (randn(6, 8), torch.tensor([2]), randn(1, 8))
+
+
+@program
 def mutations_in_order():
     def run(a, b):
         before = a.sum(1)

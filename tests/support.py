@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mlc
 from benchmarks import accuracy
+from mlc.dialects.levels import LEVELS
 from mlc.runtime.tensors import flat
 
 half, bfloat = torch.float16, torch.bfloat16
@@ -56,6 +57,17 @@ def check(run, model, args, device="cpu"):
 def check_compiled(model, args, device, target, **options):
     options = {"strict": True, **options}
     check(mlc.compile(model, fullgraph=True, target=target, **options), model, args, device)
+
+
+def shares_storage(a, b):
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def assert_every_level_parses_back(program):
+    sources = program.emit()
+    for level in LEVELS:
+        program = program.lower(level)
+        assert mlc.Program.parse(str(program)).emit() == sources, level
 
 
 def cuobjdump(cubin, flag, folder):

@@ -200,7 +200,11 @@ def evaluate(value: Size, values: Mapping[str, Any], larger: Callable[..., Any] 
         if atom.kind == "symbol":
             return values[atom.left]
         a, b = evaluate(atom.left, values, larger), evaluate(atom.right, values, larger)
-        return a // b if atom.kind == "floordiv" else a % b if atom.kind == "mod" else larger(a, b)
+        if atom.kind == "max":
+            return larger(a, b)
+        if isinstance(b, int) and b == 0:  # The size of an empty tensor, as in `_divmod`.
+            return 0
+        return a // b if atom.kind == "floordiv" else a % b
 
     return sum(math.prod(map(factor, factors), start=c) for factors, c in _terms(value))
 

@@ -1,7 +1,10 @@
 """Imports a model through `torch.export`."""
 
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import TreeSpec
 
 from mlc.errors import UnsupportedError
+from mlc.importers.assumptions import exclude_unsafe_sizes
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.fx import Imported, Interface, import_graph
 from mlc.importers.torch_hooks import decompositions
@@ -22,21 +26,35 @@ class ImportedModel:
     weights: dict[str, Tensor]
     fixed_inputs: dict[int, Any]
     """The flattened arguments that are not tensors. Tracing built their values in."""
+    argument_structure: TreeSpec | None
     result_structure: TreeSpec | None
 
 
 class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.function = function
+        self.function = _named_forward(function)
 
     def forward(self, *args: Any) -> Any:
         return self.function(*args)
 
 
+def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.export` records source lines only in functions of this name."""
+    if not isinstance(function, FunctionType):
+        return function
+    code = function.__code__.replace(co_name="forward")
+    twin = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
 def export(model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
     if not isinstance(model, nn.Module):
-        names = model.__code__.co_varnames[: len(args)] if isinstance(dynamic_shapes, dict) else ()
+        is_named = isinstance(dynamic_shapes, dict)
+        names = list(inspect.signature(model).parameters)[: len(args)] if is_named else ()
         by_position = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
         model, dynamic_shapes = _Function(model), by_position and (tuple(by_position),)
     with torch.no_grad():
@@ -44,7 +62,9 @@ def export(model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any) 
 
 
 def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        # PyTorch's own copying of the program sets this off.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         program = program.run_decompositions(
             decompositions(LOWERINGS, torch.export.default_decompositions())
         )
@@ -65,11 +85,12 @@ def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
             updates[position] = by_name[spec.target]
         elif spec.kind is not OutputKind.USER_OUTPUT:
             raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}")
-    interface = Interface(names, updates, program.range_constraints)
+    interface = Interface(names, updates, program.range_constraints, is_guarded=False)
     imported = import_graph(program.graph_module, interface, strict)
+    exclude_unsafe_sizes(imported.module)
 
     available: dict[str, Any] = {**program.state_dict, **program.constants}
     weights = {name: available[name] for name in names.values()}
     weights |= zip((node.name for node in graph.find_nodes(op="get_attr")), imported.constants)
     fixed_inputs = {supplied.index(node): examples[node] for node in fixed}
-    return ImportedModel(imported, weights, fixed_inputs, program.call_spec.out_spec)
+    return ImportedModel(imported, weights, fixed_inputs, *program.call_spec)

@@ -2,9 +2,10 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,13 @@ from xdsl.dialects.builtin import (
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
 
 from mlc.dialects import core, graph
-from mlc.dialects.builder import Builder
+from mlc.dialects.builder import Builder, erase
 from mlc.dialects.expr import Expr
-from mlc.dialects.types import DType, SizeType, TensorType
+from mlc.dialects.types import DType, SizeType, TensorType, type_of
 from mlc.errors import UnsupportedError
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.aten.call import Call, Declined, RuntimeFloat, aten
@@ -54,6 +56,8 @@ class Interface:
     updates: Mapping[int, fx.Node] = field(default_factory=dict)
     """The results that are the new value of an input, by position."""
     ranges: Mapping[Any, Any] = field(default_factory=dict)
+    is_guarded: bool = True
+    """Whether the caller checks what tracing has assumed of the sizes."""
 
 
 def import_graph(module: fx.GraphModule, interface: Interface, strict: bool) -> Imported:
@@ -80,6 +84,10 @@ class _Importer:
         self.stored: dict[fx.Node, Any] = {}
         """The nodes that are in memory as eager has them."""
         self.assigned: dict[fx.Node, SSAValue] = {}
+        self.aliased: set[fx.Node] = set()
+        """The nodes that a fallback has returned a view of."""
+        self.uploaded: dict[fx.Node, SSAValue] = {}
+        self.claims: list[Any] = []
         devices = {t.device for node in module.graph.nodes for t in _tensors(node)}
         others = devices - {torch.device("cpu")}
         if len(others) > 1 or any(device.type != "cuda" for device in others):
@@ -103,10 +111,24 @@ class _Importer:
         for target, value in self.assigned.items():
             self.build.add(graph.AssignOp([self.stored[target], value]))
         self.build.add(core.ReturnOp(returned))
+        if not self.interface.is_guarded:
+            self.check_claims()
         function = core.FuncOp(body=self.block, symbol="main", weights=self.weights)
         literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
         module = ModuleOp([*self.symbols.declarations, function])
         return Imported(module, self.device, self.constants, literals)
+
+    def check_claims(self) -> None:
+        for claim in dict.fromkeys([*self.claims, *self.symbols.guards()]):
+            if (holds := self.symbols.condition(claim)) is not None:
+                args = [holds, f"the program was traced for {self.symbols.describe(claim)}"]
+                check = core.ExternOp(
+                    operator="aten._assert_scalar.default", args=args, vendor=True
+                )
+                self.at_start().add(check)
+
+    def at_start(self) -> Builder:
+        return Builder(self.block.first_op or self.block)
 
     def visit(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
@@ -123,12 +145,19 @@ class _Importer:
             if source in self.stored:
                 self.stored[node] = self.stored[source][position]
             return self.values[source][position]  # pyright: ignore[reportArgumentType]
+        if node.target is aten._local_scalar_dense.default and not isinstance(
+            example, torch.SymFloat
+        ):
+            raise UnsupportedError("an integer or a boolean depends on the data")
         if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
             return self.symbols.size(example)
         if isinstance(example, torch.SymFloat):
             return self.runtime_float(node)
+        if node.target is aten._assert_scalar.default:
+            claims = (source.meta.get("val") for source in node.all_input_nodes)
+            self.claims += [claim.node.expr for claim in claims if isinstance(claim, torch.SymBool)]
         if isinstance(example, torch.SymBool | bool) or _is_shape_check(node):
-            return None  # Guards and the signature enforce what these assert.
+            return None  # Guards, claims and the signature enforce what these assert.
         if node.target is aten.copy_.default:
             return self.assign(*node.args[:2])
         if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
@@ -136,12 +165,14 @@ class _Importer:
         tensors = _tensors(node)
         types = [self.symbols.type(tensor) for tensor in tensors]
         try:
-            if node.target not in LOWERINGS or any(t.device != self.device for t in tensors):
+            is_here = all(t.device == self.device for t in tensors) or _is_scalar_arithmetic(node)
+            if node.target not in LOWERINGS or not is_here:
                 raise Declined
             values = self.lower(node, types)
         except Declined:
             values = self.extern(node, types)
             self.stored[node] = _shaped_like(example, values)
+            self.aliased.update(_bases(node))
         return _shaped_like(example, values)
 
     def argument(self, node: fx.Node, example: object, weight: str | None) -> Any:
@@ -159,38 +190,77 @@ class _Importer:
         return argument if value is None else value
 
     def runtime_float(self, node: fx.Node) -> RuntimeFloat:
+        if node.target is aten._local_scalar_dense.default:
+            return RuntimeFloat(self.build.cast(self.on_device(node.all_input_nodes[0]), DType.f64))
         function = _FLOAT_OPERATORS.get(getattr(node.target, "__name__", "").lstrip("_"))
         if function is None:
             raise UnsupportedError(f"a Python float comes from {node.target}")
-        call = Call(self.block, node, [])
+        call = self.call(node, [])
         arguments: Any = fx.map_arg(node.args, self.values.get)
         operands = [call.operand(x, DType.f64) for x in arguments]
         return RuntimeFloat(call.map(function, *operands))
 
-    def lower(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
-        call = Call(self.block, node, types)
+    def call(self, node: fx.Node, types: list[TensorType]) -> Call:
+        call = Call(self.block, node, types, self.symbols.hints)
         call.location = self.build.location
+        return call
+
+    def lower(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
+        call = self.call(node, types)
         args, kwargs = _bind(node, *fx.map_arg((node.args, node.kwargs), self.on_device))
-        found = LOWERINGS[node.target](call, *args, **kwargs)
-        values = found if isinstance(found, list) else [found]
-        return [call.expand(call.cast(v, t.dtype), t.shape) for v, t in zip(values, types)]
+        last = self.block.last_op
+        try:
+            found = LOWERINGS[node.target](call, *args, **kwargs)
+            pairs = zip(found if isinstance(found, list) else [found], types)
+            values = [call.expand(call.cast(v, t.dtype), t.shape) for v, t in pairs]
+            # An op may need a relation between sizes that is guarded, but that mlc cannot prove.
+            for op in self.ops_after(last) if self.symbols.hints else ():
+                op.verify_()
+        except (Declined, VerifyException):
+            for op in self.ops_after(last):
+                erase(op)
+            raise Declined from None
+        return values
+
+    def ops_after(self, last: Operation | None) -> list[Operation]:
+        """The latest first."""
+        return list(takewhile(lambda op: op is not last, reversed(self.block.ops)))
 
     def on_device(self, node: fx.Node) -> Any:
-        example = node.meta.get("val")
-        if not isinstance(example, Tensor) or example.device == self.device:
+        if not self.is_on_host(node) or node not in self.stored:  # The latter is computed here.
             return self.values[node]
-        kwargs = {"device": {"device": None}}
-        copy = core.ExternOp(
-            [self.in_memory(node)],
-            self.symbols.type(example),
-            operator="aten._to_copy.default",
-            args=[{"operand": 0}],
-            kwargs=kwargs,
-        )
-        return self.build.add(copy).result
+        if node not in self.uploaded:
+            self.uploaded[node] = self.upload(self.stored[node])
+        return self.uploaded[node]
 
-    def extern(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
-        if self.strict:
+    def is_on_host(self, node: fx.Node) -> bool:
+        example = node.meta.get("val")
+        return isinstance(example, Tensor) and example.device != self.device
+
+    def upload(self, value: SSAValue) -> SSAValue:
+        kind = type_of(value)
+        # An argument goes up first, so that the transfer does not split a run of launches.
+        build = self.at_start() if value.owner is self.block else self.build
+
+        def call(name: str, operands: list[SSAValue], *args: Any, **kwargs: Any) -> SSAValue:
+            args = (*({"operand": number} for number in range(len(operands))), *args)
+            op = core.ExternOp(
+                operands, kind, operator=name, args=args, kwargs=kwargs or None, vendor=True
+            )
+            return build.add(op).result
+
+        here = {"device": None}
+        if kind.shape:
+            return call("aten._to_copy.default", [value], device=here)
+        # A copy would wait for the GPU, whereas a fill passes the number to a kernel.
+        dtype = {"torch": kind.dtype.torch_name}
+        empty = call("aten.empty.memory_format", [], [], dtype=dtype, device=here)
+        return call("aten.fill.Tensor", [empty, value])
+
+    def extern(
+        self, node: fx.Node, types: list[TensorType], is_chosen: bool = False
+    ) -> list[SSAValue]:
+        if self.strict and not is_chosen:
             raise UnsupportedError(f"{node.target} would fall back to PyTorch, and strict is set")
         if any(not isinstance(x, Tensor | None) for x in _leaves(node.meta.get("val"))):
             raise UnsupportedError(f"{node.target} returns a Python value")
@@ -213,7 +283,12 @@ class _Importer:
 
         args, kwargs = literal(node.args), {key: literal(v) for key, v in node.kwargs.items()}
         op = core.ExternOp(
-            operands, types, operator=str(node.target), args=args, kwargs=kwargs or None
+            operands,
+            types,
+            operator=str(node.target),
+            args=args,
+            kwargs=kwargs or None,
+            vendor=is_chosen,
         )
         return list(self.build.add(op).results)
 
@@ -221,7 +296,10 @@ class _Importer:
         if target.op != "placeholder" or target.meta["val"].device != self.device:
             raise UnsupportedError("the graph writes in place to something that is not an input")
         kind = self.stored[target].type
-        value = self.build.expand(self.build.cast(self.on_device(source), kind.dtype), kind.shape)
+        call = self.call(target, [kind])
+        value = call.expand(call.cast(self.on_device(source), kind.dtype), kind.shape)
+        if target in self.aliased:  # Later passes cannot see that the value may read the target.
+            value = self.build.materialize(value)
         self.assigned[target] = self.values[target] = value
         return value
 
@@ -235,13 +313,14 @@ class _Importer:
 
     def in_memory(self, node: fx.Node, at_end: bool = False) -> SSAValue:
         """The node as a tensor with eager's strides, sharing memory with what it is a view of."""
-        base = node
-        while base not in self.stored and (viewed := _viewed(base)):
-            base = viewed
+        base = next(base for base in _bases(node) if base in self.stored or not _viewed(base))
         if base in self.assigned and not at_end:
             return self.build.materialize(self.values[node])
         base_example, example = base.meta.get("val"), node.meta.get("val")
-        if base not in self.stored:
+        if base not in self.stored and self.is_on_host(base):
+            self.uploaded[base] = self.values[base]
+            (self.stored[base],) = self.extern(base, [self.symbols.type(base.meta["val"])], True)
+        elif base not in self.stored:
             strides = self.symbols.type(base.meta["val"]).strides
             self.stored[base] = self.build.materialize(self.values[base], strides)
         if base is node:
@@ -259,6 +338,20 @@ def _viewed(node: fx.Node) -> Any:
     source: Any = node.args[0] if node.target is operator.getitem else node
     is_view = getattr(source.target, "is_view", False) or source.target is aten.copy_.default
     return source.args[0] if is_view else None
+
+
+def _bases(node: Any) -> Iterator[fx.Node]:
+    """The node, what it is a view of, and so on."""
+    while node is not None:
+        yield node
+        node = _viewed(node)
+
+
+def _is_scalar_arithmetic(node: fx.Node) -> bool:
+    """Eager computes on the CPU's 0-d tensors there, but a kernel can do it in passing."""
+    tensors = [t for part in (node, *node.all_input_nodes) for t in _tensors(part)]
+    is_single = isinstance(node.meta.get("val"), Tensor)
+    return is_single and all(t.dim() == 0 and t.device.type == "cpu" for t in tensors)
 
 
 def _is_shape_check(node: fx.Node) -> bool:
@@ -293,9 +386,9 @@ def _bind(node: fx.Node, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, A
 
 @lru_cache(maxsize=4096)
 def _location(stack_trace: str | None) -> LocationAttr:
-    """The innermost line of the trace that is not PyTorch's own."""
+    """The innermost line of the trace that is the user's own."""
     frames = re.findall(r'File "(.*)", line (\d+)', stack_trace or "")
-    library = str(Path(torch.__file__).parent) + "/"
+    library = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
     frames = [frame for frame in frames if not frame[0].startswith(library)] or frames
     if not frames:
         return UnknownLoc()

@@ -25,6 +25,15 @@ _OPERATORS = {
     "PythonMod": lambda a, b: a % b,
     "Max": expr.maximum,
     "Min": expr.minimum,
+    # A condition is positive where it holds, and 0 elsewhere.
+    "And": expr.minimum,
+    "Or": expr.maximum,
+    "Equality": lambda a, b: expr.maximum(1 - expr.maximum(a - b, b - a), 0),
+    "Unequality": lambda a, b: expr.maximum(a - b, b - a),
+    "GreaterThan": lambda a, b: expr.maximum(a - b + 1, 0),
+    "StrictGreaterThan": lambda a, b: expr.maximum(a - b, 0),
+    "LessThan": lambda a, b: expr.maximum(b - a + 1, 0),
+    "StrictLessThan": lambda a, b: expr.maximum(b - a, 0),
 }
 
 
@@ -35,11 +44,31 @@ class Symbols:
         self.ranges = ranges
         self.declarations: list[SymbolOp] = []
         self._sizes: dict[sympy.Symbol, Size] = {}
+        self._environment: Any = None
+        self.hints: dict[str, int] = {}
 
     def size(self, value: int | torch.SymInt) -> Size:
         if not isinstance(value, torch.SymInt):
             return value
-        return self._convert(value.node.expr, value.node.shape_env)
+        self._environment = value.node.shape_env
+        return self._convert(value.node.expr, self._environment)
+
+    def guards(self) -> list[Any]:
+        """What tracing has assumed of the sizes so far."""
+        return [guard.expr for guard in self._environment.guards] if self._environment else []
+
+    def condition(self, claim: Any) -> Size | None:
+        """A size that is 0 where `claim` is false, unless the symbols' ranges imply the claim."""
+        claim = self._environment.replace(claim) if self._environment else claim
+        if not claim.free_symbols or self._environment._maybe_evaluate_static(claim, axioms=()):
+            return None
+        return self._convert(claim, self._environment)
+
+    def describe(self, claim: Any) -> str:
+        claim = self._environment.replace(claim)
+        return str(
+            claim.xreplace({old: sympy.Symbol(str(new)) for old, new in self._sizes.items()})
+        )
 
     def type(self, value: torch.Tensor) -> TensorType:
         if value.dtype not in DTYPES:
@@ -68,9 +97,10 @@ class Symbols:
     def _declare(self, symbol: sympy.Symbol, environment: Any) -> Size:
         if environment.is_unbacked_symint(symbol):
             raise UnsupportedError("a size depends on the data")
-        hint = int(environment.size_hint(symbol))
+        hint = _hint(symbol, environment)
         bounds = self.ranges.get(symbol) or environment.var_to_range[symbol]
         name = f"s{len(self.declarations)}"
+        self.hints[name] = abs(hint)
         if bounds.lower < 0:
             # mlc's symbols are non-negative, so PyTorch is asked to guard on the sign.
             environment.evaluate_expr(symbol >= 0)
@@ -81,3 +111,8 @@ class Symbols:
         lowest = int(bounds.lower) if bounds.lower > 2 else 0
         self.declarations.append(SymbolOp(symbol=name, hint=hint, lowest=lowest, highest=highest))
         return expr.symbol(name)
+
+
+def _hint(symbol: sympy.Symbol, environment: Any) -> int:
+    examples = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    return int(examples[symbol])

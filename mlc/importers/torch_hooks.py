@@ -31,8 +31,13 @@ def _traced_attention(*args: Any, **kwargs: Any) -> Tensor:
     q, dropout = args[0], args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    is_plain = not (trains or dropout or q.is_nested) and isinstance(q.size(-1), int)
-    return (ATTENTION if is_plain else _eager_attention)(*args, **kwargs)
+    if trains or dropout or q.is_nested:
+        return _eager_attention(*args, **kwargs)
+    for x in tensors[:3]:  # Kernels are built for one width of a head, and one grouping of heads.
+        int(x.size(-1))
+        if kwargs.get("enable_gqa"):
+            int(x.size(-3))
+    return ATTENTION(*args, **kwargs)
 
 
 @contextmanager
@@ -75,8 +80,14 @@ def trace_aten(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    def compile_aten(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        if metadata := _metadata():
+            # Left unset, this reads as "some are donated", and `retain_graph` is refused.
+            metadata.bw_donated_idxs = []
+        return compiler(graph, examples)
+
     backend = aot_autograd(
-        fw_compiler=compiler,
+        fw_compiler=compile_aten,
         decompositions=table,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
@@ -87,10 +98,22 @@ def trace_aten(
         return backend(module, inputs)
 
 
+def _metadata() -> Any:
+    context = TracingContext.try_get()
+    return context and context.fw_metadata
+
+
+def written_positions(count: int) -> list[int]:
+    """Which of the `count` inputs the graph that `trace_aten` has just traced may write."""
+    inputs = metadata.input_info if (metadata := _metadata()) else []
+    written = [position for position, given in enumerate(inputs) if given.mutates_data]
+    # Inputs that share memory are merged, after which the positions are not the caller's.
+    return list(range(count)) if written and len(inputs) != count else written
+
+
 def weight_positions(graph: fx.Graph) -> dict[int, str]:
     """The positions and names of the graph's inputs that are parameters or buffers."""
-    context = TracingContext.try_get()
-    metadata = context and context.fw_metadata
+    metadata = _metadata()
     inputs = graph.find_nodes(op="placeholder")
     if not metadata or any(node.name.startswith("tangents") for node in inputs):
         return {}  # A backward graph would see the forward graph's positions.

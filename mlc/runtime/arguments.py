@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, kernel
+from mlc.dialects.builder import users
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
-from mlc.runtime.tensors import has_strides, restrided
+from mlc.runtime.tensors import Overlaps, has_strides, restrided
 
 
 class Signature:
@@ -27,6 +29,8 @@ class Signature:
             f"the weight {w!r}" if w else f"argument {next(positions)}" for w in self.weights
         ]
         self.written = _written_arguments(module)
+        self._anywhere = _only_for_externs(function)
+        self._overlaps: Overlaps | None = None
         self._expected = lru_cache(maxsize=64)(self._expected_for)
 
     def call(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -34,28 +38,43 @@ class Signature:
         for name, kind, given in zip(self._names, self.types, arguments):
             if not isinstance(given, int if isinstance(kind, SizeType) else Tensor):
                 raise ArgumentError(f"{name} must be {kind}, not a {type(given).__name__}")
-            if isinstance(given, Tensor) and given.dim() != len(kind.shape):
+            if isinstance(kind, TensorType) and not _is_plain(given, len(kind.shape)):
                 raise ArgumentError(f"{name} must be {kind}, not {_describe(given)}")
-        device = next((x.device for x in arguments if isinstance(x, Tensor)), torch.device("cpu"))
-        fitted = list(arguments)
-        for number, (given, wanted) in enumerate(
-            zip(arguments, self._expected(self.sizes(arguments)))
-        ):
+        devices = (x.device for x in arguments if isinstance(x, Tensor) and not x.is_cpu)
+        device = next(devices, torch.device("cpu"))
+        if device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"an argument is on {device}, and not on the CPU or a CUDA GPU")
+        fitted, sizes = list(arguments), self.sizes(arguments)
+        for number, (given, wanted) in enumerate(zip(arguments, self._expected(sizes))):
             found = (
                 (given.dtype, given.shape, given.stride()) if isinstance(given, Tensor) else given
             )
-            if found != wanted:
+            if found != wanted or (isinstance(given, Tensor) and given.is_neg()):
                 fitted[number] = self._fit(number, given, wanted)
-            if isinstance(given, Tensor) and given.device != device:
+            if getattr(given, "device", device) != device and number not in self._anywhere:
                 raise ArgumentError(
                     f"{self._names[number]} is on {given.device}, and others on {device}"
                 )
+        if self.written:
+            self._check_overlap(arguments, fitted, sizes)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             results = run(device, *fitted)
             for number in self.written:
                 if fitted[number] is not arguments[number]:
                     arguments[number].copy_(fitted[number])
+                # Autograd must notice if it has saved the old values.
+                torch.autograd.graph.increment_version(arguments[number])
         return results
+
+    def _check_overlap(
+        self, arguments: Sequence[Any], fitted: Sequence[Any], sizes: tuple[tuple[str, int], ...]
+    ) -> None:
+        self._overlaps = self._overlaps or Overlaps(arguments, self.written)
+        strides = [x.stride() for x, copy in zip(arguments, fitted) if x is not copy]
+        for written, other, _ in self._overlaps.find(arguments, [sizes, strides]):
+            raise ArgumentError(
+                f"the program writes {self._names[written]}, which overlaps {self._names[other]}"
+            )
 
     def sizes(self, arguments: Sequence[Any]) -> tuple[tuple[str, int], ...]:
         values: dict[str, int] = {}
@@ -88,7 +107,7 @@ class Signature:
                 f", here {list(wanted[1])}" if isinstance(given, Tensor) and self._sources else ""
             )
             raise ArgumentError(f"{name} must be {kind}{here}, not {_describe(given)}")
-        if has_strides(given, wanted[2]):
+        if has_strides(given, wanted[2]) and not given.is_neg():
             return given
         if any(
             n > 1 and stride == 0 and own
@@ -100,7 +119,27 @@ class Signature:
         return restrided(given.detach(), wanted[2])
 
 
+def _is_plain(tensor: Any, rank: int) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dim() == rank
+
+
+def _only_for_externs(function: core.FuncOp) -> set[int]:
+    """The arguments that no kernel touches. PyTorch decides which devices they may be on."""
+
+    def is_extern_only(value: SSAValue) -> bool:
+        return all(
+            isinstance(op, core.ExternOp | core.ReturnOp)
+            or (isinstance(op, core.StridedOp) and is_extern_only(op.result))
+            for op in users(value)
+        )
+
+    return {argument.index for argument in function.body.args if is_extern_only(argument)}
+
+
 def _describe(value: object) -> str:
+    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+        return "a sparse or nested tensor"
     return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else repr(value)
 
 

@@ -1,9 +1,11 @@
 """Small operations on strided tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -27,6 +29,44 @@ def restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     copy = tensor.new_empty_strided(tensor.shape, strides)
     copy[first] = tensor[first]
     return copy
+
+
+class Overlaps:
+    """Finds the arguments whose memory reaches into that of a written one.
+
+    The strides of the arguments must follow from their sizes, and those from the key of a call.
+    """
+
+    def __init__(self, examples: Sequence[Any], written: Sequence[int]) -> None:
+        self._tensors = [
+            position
+            for position, x in enumerate(examples)
+            if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+        ]
+        self._written = np.flatnonzero(np.isin(self._tensors, written))
+        self._last: tuple[object, list[int], Any, list[tuple[int, int, int]]] = (None, [], None, [])
+
+    def find(self, arguments: Sequence[Any], key: Sequence[Any]) -> list[tuple[int, int, int]]:
+        """Each such pair's positions, the written one first, and the bytes between their starts."""
+        addresses = [arguments[position].data_ptr() for position in self._tensors]
+        last_key, last_addresses, lengths, found = self._last
+        if key == last_key and addresses == last_addresses:
+            return found
+        if key != last_key:
+            tensors = (arguments[position] for position in self._tensors)
+            lengths = np.array([_span(t.shape, t.stride()) * t.itemsize for t in tensors], np.int64)
+        starts, written = np.array(addresses, np.int64), self._written
+        ends = starts + lengths
+        meets = (starts[written, None] < ends) & (starts < ends[written, None])
+        meets[np.arange(len(written)), written] = False
+        pairs = zip(*np.nonzero(meets)) if meets.any() else ()
+        found = [
+            (self._tensors[a], self._tensors[b], addresses[b] - addresses[a])
+            for a, b in ((written[row], column) for row, column in pairs)
+            if lengths[a] and lengths[b]
+        ]
+        self._last = key, addresses, lengths, found
+        return found
 
 
 def random_tensor(

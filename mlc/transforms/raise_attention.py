@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -32,12 +33,16 @@ class RaiseAttention(ModulePass):
         target = target_of(op)
 
         def raised(op: Op, build: Builder) -> SSAValue | None:
-            attention = _attention(op, build) if isinstance(op, graph.MatmulOp) else None
+            attention = _attention(op, build) if _is_plain_matmul(op) else None
             if attention is None or not target.has_kernel(attention):
                 return None
             return build.reshape(attention.result, op.type.shape)
 
         rewrite(op, raised)
+
+
+def _is_plain_matmul(op: object) -> TypeGuard[graph.MatmulOp]:
+    return isinstance(op, graph.MatmulOp) and op.patches is None
 
 
 def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | None:
@@ -125,7 +130,7 @@ def _chain_from_matmul(scores: SSAValue) -> list[Op] | None:
             reached += [x.owner for x in op.operands if type_of(x).numel == size]
     else:
         return None
-    if not isinstance(op, graph.MatmulOp):
+    if not _is_plain_matmul(op):
         return None
     chain: list[Op] = [op]
     for step in chain:

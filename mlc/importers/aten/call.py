@@ -1,14 +1,15 @@
 """What a lowering works with, and the table that lowerings register in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import fx
 from xdsl.ir import Block, SSAValue
 
-from mlc.dialects import expr
+from mlc.dialects import expr, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.indexing import Shape
@@ -41,12 +42,19 @@ Operand: TypeAlias = SSAValue | Number
 
 
 class Call(Builder):
-    """A builder that knows the call being lowered and the types that eager gives its results."""
+    """A builder that knows the call being lowered and the types that eager gives its results.
 
-    def __init__(self, block: Block, node: fx.Node, types: list[TensorType]) -> None:
+    PyTorch guards that sizes which meet are equal, or 1, but they may be written differently
+    (`s0*s1` and `s2`). Operands are viewed with the sizes that they must have.
+    """
+
+    def __init__(
+        self, block: Block, node: fx.Node, types: list[TensorType], hints: Mapping[str, int]
+    ) -> None:
         super().__init__(block)
         self.node = node
         self.types = types
+        self.hints = hints
 
     @property
     def dtype(self) -> DType:
@@ -55,6 +63,40 @@ class Call(Builder):
     @property
     def shape(self) -> Shape:
         return self.types[0].shape
+
+    def may_broadcast(self, size: Size) -> bool:
+        return isinstance(size, Expr) and expr.evaluate(size, self.hints) == 1
+
+    def expand(self, value: SSAValue, shape: Shape) -> SSAValue:
+        own = shape_of(value)
+        pairs = zip(indexing.broadcast(indexing.identity(shape), own), own)
+        index = tuple(i % size if self.may_broadcast(size) else i for i, size in pairs)
+        return self.view(value, index, shape)
+
+    def aligned(self, values: Sequence[Any]) -> list[Any]:
+        """The values, with the tensors among them able to broadcast against one another."""
+        shapes = [shape_of(value) for value in values if isinstance(value, SSAValue)]
+        if indexing.broadcast_shapes(shapes) is not None:
+            return list(values)
+        common = [
+            max(sizes, key=lambda n: (n != 1, not self.may_broadcast(n), n in self.shape))
+            for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)
+        ]
+        shape = tuple(reversed(common))
+        return [self.fitted(x, shape) if isinstance(x, SSAValue) else x for x in values]
+
+    def fitted(self, value: SSAValue, shape: Shape) -> SSAValue:
+        """`value`, able to broadcast to `shape`."""
+        own = shape_of(value)
+        wanted = shape[len(shape) - len(own) :]
+        return self.expand(value, tuple(1 if size == 1 else n for size, n in zip(own, wanted)))
+
+    def map(self, function: str, *args: SSAValue | float, dtype: DType | None = None) -> SSAValue:
+        return super().map(function, *self.aligned(args), dtype=dtype)
+
+    def matmul(self, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
+        *batch, _, depth = shape_of(a)
+        return super().matmul(a, self.expand(b, (*batch, depth, shape_of(b)[-1])), dtype)
 
     def operand(self, value: Operand, dtype: DType) -> SSAValue:
         """A tensor or a number, as a value of `dtype`."""

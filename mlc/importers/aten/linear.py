@@ -76,9 +76,11 @@ def attention(
     heads = shape_of(k)[-3] if enable_gqa else batch[-1]
     if enable_gqa and shape_of(v)[-3] != heads:
         raise Declined
-    q = call.expand(q, (*batch, *shape_of(q)[-2:]))
-    k, v = (call.expand(x, (*batch[:-1], heads, *shape_of(x)[-2:])) for x in (k, v))
-    masks = [] if mask is None else [mask]
+    queries, keys = call.shape[-2], shape_of(k)[-2]
+    q = call.expand(q, (*batch, queries, width))
+    k = call.expand(k, (*batch[:-1], heads, keys, width))
+    v = call.expand(v, (*batch[:-1], heads, keys, call.shape[-1]))
+    masks = [] if mask is None else [call.fitted(mask, (*batch, queries, keys))]
     op = graph.AttentionOp(
         [q, k, v, *masks],
         tensor(call.dtype, (*batch, *call.shape[-2:])),

@@ -16,7 +16,7 @@ FIRST = expr.symbol("i0")
 def gather_op(call: Call, x: SSAValue, index: Index, lookups: Sequence[SSAValue]) -> SSAValue:
     if not shape_of(x):
         raise Declined
-    operands = [x, *(call.cast(lookup, DType.i64) for lookup in lookups)]
+    operands = [x, *(call.fitted(call.cast(i, DType.i64), call.shape) for i in lookups)]
     return call.add(graph.GatherOp(operands, tensor(call.dtype, call.shape), index=index)).result
 
 
@@ -44,7 +44,7 @@ def advanced_index(
     call: Call, x: SSAValue, indices: Sequence[SSAValue | None]
 ) -> tuple[Shape, Index, list[SSAValue]]:
     """The shape of `x[indices]`, its index map, and its index operands, by NumPy's rules."""
-    given = {dim: value for dim, value in enumerate(indices) if value is not None}
+    given = {dim: value for dim, value in enumerate(call.aligned(indices)) if value is not None}
     if any(type_of(value).dtype.size == 1 for value in given.values()):
         raise Declined  # A mask.
     common = indexing.broadcast_shapes(map(shape_of, given.values()))

@@ -98,8 +98,10 @@ def cat(call: Call, tensors: Sequence[SSAValue], dim: int) -> SSAValue:
     parts = [call.cast(x, call.dtype) for x in tensors if 0 not in shape_of(x)]
     if len(parts) < 2:
         return parts[0] if parts else call.constant(0, call.dtype)
-    op = graph.ConcatOp(parts, tensor(call.dtype, call.shape), dim=dim % len(call.shape))
-    return call.add(op).result
+    dim %= len(call.shape)
+    parts = [call.expand(x, replaced(call.shape, dim, shape_of(x)[dim])) for x in parts]
+    shape = replaced(call.shape, dim, sum(shape_of(x)[dim] for x in parts))
+    return call.add(graph.ConcatOp(parts, tensor(call.dtype, shape), dim=dim)).result
 
 
 @lowers(aten.constant_pad_nd.default)

@@ -1,0 +1,108 @@
+"""One program for every batch size and length."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.export import Dim
+
+import mlc
+from mlc.errors import ArgumentError
+from tests.support import assert_every_level_parses_back, check, half, on
+
+BATCH, LENGTH = Dim("batch"), Dim("length", max=512)
+SHAPES = ({0: BATCH, 1: LENGTH},)
+
+
+class Transformer(nn.Module):
+    """Has a fused attention and one that is spelled out."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        self.embed, self.position = nn.Embedding(50, width), nn.Embedding(512, width)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, ids):
+        x = self.embed(ids) + self.position(torch.arange(ids.size(1), device=ids.device))
+        h = self.norm1(x)
+        q, k, v = (p(h).unflatten(-1, (2, 32)).transpose(1, 2) for p in (self.q, self.k, self.v))
+        q = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        scores = (q @ k.mT / 8).masked_fill(ids[:, None, None] == 0, -1e4)
+        x = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+def tokens(batch, length):
+    return (torch.randint(50, (batch, length)),)
+
+
+def test_torch_compile_compiles_once(device, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLC_DUMP_DIR", str(tmp_path))
+    model = Transformer().to(device, half)
+    run = mlc.compile(model, dynamic=True, fullgraph=True, strict=True, target=target)
+    for sizes in ((3, 20), (2, 131), (5, 7)):
+        check(run, model, tokens(*sizes), device)
+    (folder,) = tmp_path.iterdir()
+    static = mlc.lower(model, on(device, tokens(3, 20)), target=target).report()
+    assert mlc.Program.load(folder / "host.mlir").report().launches == static.launches
+    for sizes in ((1, 9), (0, 9)):  # Dynamo traces these anew.
+        check(run, model, tokens(*sizes), device)
+
+
+def test_a_lowered_program_takes_every_size(device, target):
+    model, example = Transformer().to(device, half), on(device, tokens(3, 20))
+    program = mlc.lower(model, example, dynamic_shapes=SHAPES, strict=True, target=target)
+    assert_every_level_parses_back(program)
+    built, static = program.build(), mlc.lower(model, example, target=target).report()
+    assert (built.report.launches, built.report.vendor_calls) == (static.launches, ())
+    assert all(cubin.startswith(b"\x7fELF") for cubin in built.cubins().values())
+    for sizes in ((3, 20), (2, 131), (1, 9), (4, 1), (1, 1), (0, 9), (3, 0)):
+        check(built, model, tokens(*sizes), device)
+        check(program.evaluate, model, tokens(*sizes), device)
+    with pytest.raises(ArgumentError, match="makes s1 513, but it must be from 0 to 512"):
+        built(*on(device, tokens(1, 513)))
+
+
+def test_sizes_that_share_a_symbol_must_agree():
+    shapes = {"a": {0: BATCH}, "b": {0: 2 * BATCH}}
+    program = mlc.lower(lambda a, b: a + b[::2], (randn(3), randn(6)), dynamic_shapes=shapes)
+    check(program.evaluate, lambda a, b: a + b[::2], (randn(5), randn(10)))
+    with pytest.raises(ArgumentError, match=r"argument 1 must be f32\[2\*s0\], here \[10\]"):
+        program.evaluate(randn(5), randn(9))
+
+
+@pytest.mark.parametrize(
+    ("model", "smallest"),
+    [(lambda x: x[1] * 2, 2), (lambda x: x[-1] * 2, 1), (lambda x: x.amax(0), 1)],
+)
+def test_a_size_that_would_read_outside_the_input_is_refused(model, smallest):
+    built = mlc.lower(model, (randn(5, 4),), dynamic_shapes=({0: BATCH},)).build()
+    check(built, model, (randn(smallest, 4),))
+    with pytest.raises(ArgumentError, match=f"at least {smallest}"):
+        built(randn(smallest - 1, 4))
+
+
+@pytest.mark.parametrize(("example", "alike", "other"), [(7, 11, 9), (6, 12, 11)])
+def test_a_branch_on_a_size_is_checked_at_each_call(example, alike, other):
+    def model(x):
+        return x + 1 if x.size(0) % 3 == 0 else x - 1
+
+    program = mlc.lower(model, (randn(example),), dynamic_shapes=({0: Dim.AUTO},), strict=True)
+    reparsed = mlc.Program.parse(str(program))
+    for run in (reparsed.evaluate, reparsed.build()):
+        check(run, model, (randn(alike),))
+        with pytest.raises(RuntimeError, match="the program was traced for"):
+            run(randn(other))
+
+
+def test_empty_rows_reduce_to_the_identity(device, target):
+    def model(x):
+        return x.sum(1), x - x.mean(1, True), x.roll(1, 0), F.pad(x, (1, 1)), x.t().flatten() + 1
+
+    example = (randn(3, 20, device=device),)
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    built = mlc.lower(model, example, dynamic_shapes=shapes, target=target).build()
+    for sizes in ((3, 0), (4, 1), (7, 3000)):
+        check(built, model, (randn(sizes),), device)
