@@ -91,8 +91,8 @@ class _Parser(Parser):
         span = self._current_token.span
         with self._placing_failures():
             op = super().parse_operation()
-            if isinstance(op, ModuleOp) and [len(region.blocks) for region in op.regions] != [1]:
-                self.raise_error("a module needs one region of one block", span)
+            if isinstance(op, ModuleOp):
+                op.verify(verify_nested_ops=False)
         self.spans[op] = span
         return op
 
@@ -107,7 +107,7 @@ class _Parser(Parser):
         except RecursionError:
             self.raise_error("this is nested too deeply", span)
         except Exception as error:
-            self.raise_error(str(error) or "this is malformed", span)
+            self.raise_error(str(error).partition("\n")[0] or "this is malformed", span)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if op := self.ctx.get_optional_op(name, dialect_stack=["builtin"]):

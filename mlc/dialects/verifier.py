@@ -72,6 +72,7 @@ class _Verifier:
             for region in op.regions:
                 self.visit_block(region.block, defined)
             self.check_names(op)
+            _check_memory_is_loaded(op)
             op.check()
             self.check_symbol(op)
         except VerifyException as error:
@@ -104,6 +105,8 @@ class _Verifier:
 
     def check_symbol(self, op: Op) -> None:
         if isinstance(op, core.SymbolOp | core.FuncOp | kernel.Kernel):
+            is_name = op.symbol.isidentifier() and op.symbol.isascii()
+            require(is_name, "its name must be an ASCII identifier")
             require(
                 self.declared.setdefault(op.symbol, op) is op, f"'{op.symbol}' is defined twice"
             )
@@ -112,6 +115,15 @@ class _Verifier:
             require(isinstance(callee, kernel.Kernel), f"there is no kernel @{op.callee}")
             assert isinstance(callee, kernel.Kernel)
             op.check_against(callee)
+
+
+def _check_memory_is_loaded(op: Op) -> None:
+    """In a kernel, a buffer or a strided window onto one is not a value to compute with."""
+    takes_memory = isinstance(op, core.StridedOp | kernel.Matmul | kernel.Attention)
+    for operand in () if takes_memory else op.operands[isinstance(op, kernel.Access) :]:
+        if isinstance(operand.owner, Block | core.StridedOp):
+            is_memory = isinstance(operand.owner.parent_op(), kernel.Kernel)
+            require(not is_memory, "takes a buffer as a value; load from it first")
 
 
 def _sizes(tensor: TensorType) -> object:
