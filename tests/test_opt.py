@@ -78,7 +78,7 @@ def test_a_wrong_command_line_is_explained(mlc_opt, flags, status, message):
         ('mlc.config target "' + "cuda " * 40, ":1:19: this string"),
         ("mlc.symbol s0 hint " + "(" * 5000, ":1:1: this is nested too deeply"),
         ("mlc.symbol s0 hint " + "9" * 5000, ":1:1: "),
-        ('"builtin.module"() : () -> ()', ":1:1: a module needs one region"),
+        ('"builtin.module"() : () -> ()', ":1:1: Expected 1 region"),
         ("#a = affine_map<(d0) -> (1 floordiv 0)>", ":1:1: "),
     ],
     ids=["empty", "cut", "string", "deep", "huge", "module", "alias"],

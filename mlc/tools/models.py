@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
-from mlc import compilation
+from mlc import compilation, debug
 from mlc.dialects import core
 from mlc.dialects.text import parse_module, read_text
 from mlc.errors import ArgumentError, MlcError, OptionError, UnsupportedError, unknown_name
-from mlc.importers.exported import export
 from mlc.options import Options, parse_options
 from mlc.program import Program, lower
 from mlc.runtime import timing
@@ -66,9 +65,8 @@ def load_model(flags: Namespace, runs: bool = True) -> Model:
         function.to(device)
     origin = f"Seeded random values (--seed {flags.seed})" if kind == "hf:" else "Example values"
     arguments = _with_supplied(tuple(examples), flags, device, origin if runs else None)
-    with _blaming(f"torch.export cannot trace {flags.model}"):
-        exported = export(function, arguments, None)
-    return Model(lower(exported, **_options(flags)), arguments, device, function)
+    with _blaming(f"cannot trace {flags.model}"):
+        return Model(lower(function, arguments, **_options(flags)), arguments, device, function)
 
 
 def _kind_of(model: str) -> str:
@@ -104,12 +102,13 @@ def _options(flags: Namespace) -> dict[str, Any]:
 
 @contextmanager
 def _blaming(subject: str, file: Path | None = None) -> Iterator[None]:
-    """Makes a failure of code that is not mlc's one message, with its line in `file`."""
+    """Makes a failure in the user's model one message, with its line in `file`."""
     try:
         yield
     except MlcError:
         raise
     except Exception as error:
+        debug.log(debug.SUMMARY, traceback.format_exc())
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file)]
         cause = f"{type(error).__name__}: {error}"
@@ -160,19 +159,22 @@ def _from_pt2(flags: Namespace, device: torch.device) -> Model:
         exported = move_to_device_pass(torch.export.load(flags.model), device)
     if exported.example_inputs is None:
         raise ArgumentError(f"{flags.model} was saved without its example inputs")
-    arguments = _with_supplied(exported.example_inputs, flags, device, "Example values")
+    call = _with_supplied(exported.example_inputs, flags, device, "Example values")
+    arguments, structure = tree_flatten(call)
     program = lower(exported, **_options(flags))
-    return Model(program, arguments, device, _WithKeywords(exported.module()))
+    return Model(program, arguments, device, _Flattened(exported.module(), structure))
 
 
-class _WithKeywords(nn.Module):
-    """Takes the pair of positional and keyword arguments that an exported program stores."""
+class _Flattened(nn.Module):
+    """Takes an exported program's positional and keyword arguments as one flat list."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, structure: TreeSpec) -> None:
         super().__init__()
         self.module = module
+        self.nest = lambda leaves: tree_unflatten(leaves, structure)
 
-    def forward(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def forward(self, *leaves: Any) -> Any:
+        positional, keywords = self.nest(leaves)
         return self.module(*positional, **keywords)
 
 

@@ -37,6 +37,13 @@ fused.kernel @k(%x: f32[8]) -> (%out: f32[8]) over [m < 1, n < 8] {
 
 // -----
 
+// CHECK: tiled.reduce: takes a buffer as a value; load from it first
+tiled.kernel @k(%x: f32[8]) -> (%out: f32[8]) over [m < 1, n < 8] schedule {tile = {m = 1, n = 8}} {
+  %v = tiled.reduce sum %x : f32[1, 1]
+}
+
+// -----
+
 // CHECK: fused.load: cannot stand in tiled.kernel
 tiled.kernel @k(%x: f32[8]) -> (%out: f32[8]) over [m < 1, n < 8] schedule {tile = {m = 1, n = 8}} {
   %v = fused.load %x[n] : f32

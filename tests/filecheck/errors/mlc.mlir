@@ -72,6 +72,13 @@ mlc.func @main() {
 
 // -----
 
+// CHECK: mlc.func: its name must be an ASCII identifier
+mlc.func @"two words"() {
+  mlc.return
+}
+
+// -----
+
 // CHECK: mlc.symbol: the hint is out of range
 mlc.symbol s0 hint 8 highest 4
 
