@@ -1,6 +1,7 @@
 """Chooses schedules by timing the most promising ones on the GPU."""
 
 import os
+import random
 import statistics
 import sys
 from collections.abc import Sequence
@@ -88,14 +89,20 @@ def microseconds(
         for count, dtype in buffers
     ]
     arguments = [device, *sizes.hints.values(), *inputs]
-    rounds = [[_time(program, arguments) for program in programs] for _ in range(3)]
-    return [statistics.median(times) / calls for times in zip(*rounds)]
+    times: dict[Executable, list[float]] = {program: [] for program in programs}
+    for program in programs * 2:  # The second call makes the graph.
+        program.main(*arguments)
+    # The order changes, because the clock follows the power that recent kernels drew.
+    for seed in range(5):
+        for program in random.Random(seed).sample(programs, len(programs)):
+            times[program].append(_time(program, arguments))
+    return [statistics.median(found) / calls for found in times.values()]
 
 
 def _time(program: Executable, arguments: list[object]) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for step in range(6):
-        if step == 3:
+    for step in range(4):
+        if step == 1:
             start.record()
         program.main(*arguments)
     end.record()

@@ -26,6 +26,7 @@ from mlc.transforms.plan_memory import PlanMemory
 from mlc.transforms.raise_attention import RaiseAttention
 from mlc.transforms.schedule import Schedule
 from mlc.transforms.simplify import Simplify
+from mlc.transforms.split_domains import SplitDomains
 from mlc.transforms.split_reductions import SplitReductions
 from mlc.transforms.tile import Tile
 
@@ -39,6 +40,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         SplitReductions,
         Simplify,
         Fuse,
+        SplitDomains,
     ],
     "tiled": [Schedule, Tile],
     "host": [Bufferize, PlanMemory],

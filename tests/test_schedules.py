@@ -74,3 +74,15 @@ def test_schedules_agree_with_eager(name, device, target):
     assert len(schedules) > 1
     for kernel.schedule in schedules:
         check(program.build(), model, args, device)
+
+
+@pytest.mark.parametrize("shape", [(3, 136, 72), (2, 45, 67)], ids=str)
+def test_a_transpose_gets_rows_and_columns(shape, device, target):
+    def model(x, y):
+        return (x.mT + y).contiguous()
+
+    args = torch.randn(shape, dtype=half), torch.randn(shape[1], dtype=half)
+    program = mlc.lower(model, on(device, args), "fused", target=target)
+    (kernel,) = kernels_of(program.module).values()
+    assert kernel.extents == {"m": shape[0] * shape[2], "n": shape[1]}
+    check(program.build(), model, args, device)

@@ -53,6 +53,14 @@ def test_batch_norm_residual_and_activation_join_the_convolution():
     assert mlc.lower(lambda x: (block(x) + x).relu(), (x,)).report().launches == 1
 
 
+@pytest.mark.parametrize("dtype", [half, torch.float32], ids=str)
+def test_an_odd_vocabulary_stays_on_the_tensor_cores(dtype, device, target):
+    args = [torch.randn(shape).to(dtype) for shape in ((90, 64), (257, 64), (257,))]
+    program = mlc.lower(F.linear, on(device, args), target=target)
+    assert str(program.report()).startswith("1 kernels in 1 launches, 0 vendor")
+    check(program.build(), F.linear, args, device)
+
+
 def hard_operands(kind, rows, depth, columns):
     a, b = torch.randn(rows, depth), torch.randn(depth, columns)
     scales = torch.logspace(-15, 15, depth)

@@ -40,6 +40,13 @@ def pattern(address: Size, axis: str, width: int) -> Pattern:
     return Pattern.CONTIGUOUS if is_run else Pattern.SCATTERED
 
 
+def is_gathering(address: Size, sizes: core.Sizes) -> bool:
+    """Whether neighbours along `n` soon lie far apart, so that a warp's access is not coalesced."""
+    origin = dict.fromkeys(expr.symbols(address), 0) | sizes.hints
+    places = [expr.evaluate(address, origin | {"n": n}) for n in range(32)]
+    return pattern(address, "n", 8) is Pattern.SCATTERED and max(places) - min(places) > 128
+
+
 def is_uniform(bound: Bound, axis: str, width: int) -> bool:
     """Whether the bound holds for all of an aligned run or for none of it."""
     value = _across_run(bound.value, axis, width)

@@ -7,8 +7,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from mlc.dialects import graph, indexing
+from mlc.dialects import expr, graph, indexing
 from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Size
 from mlc.dialects.op import Op
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import tensor, type_of
@@ -88,6 +89,9 @@ def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) 
         patches.rows(source),
     )
     assert isinstance(channels, int)
+    overlaps = patches.stride[1] < patches.filter[1] and patches.dilation[1] == 1
+    if channels < _FEWEST_CHANNELS and overlaps and rows != 1 and outputs != 1:
+        return _by_strips(image, weight, patches, build)
     is_pointwise = (patches.filter, patches.stride, patches.padding) == ((1, 1), (1, 1), (0, 0))
     if (
         is_pointwise
@@ -105,6 +109,39 @@ def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) 
         [image, taps], tensor(dtype, (rows, outputs)), patches=patches._asdict()
     )
     return build.add(product).result
+
+
+def _by_strips(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
+    """For few channels: the filter's rows become channels, and a window is then contiguous."""
+    source, dtype = type_of(image).shape, type_of(image).dtype
+    (height, width), (batch, down, across) = patches.filter, patches.pixels(source)
+    tall = height * source[3]
+    pixel = expr.round_up(tall, 16 // dtype.size)
+
+    strips = (batch, down, (across - 1) * patches.stride[1] + width, tall)
+    n, p, w, c = indexing.identity(strips)
+    index = (n, patches.source(0, p, c // source[3]), w - patches.padding[1], c % source[3])
+    packed = build.materialize(_widened(build.pad(image, index, strips, 0), pixel, build))
+    windows = (batch, down, across, width * pixel)
+    n, p, q, k = indexing.identity(windows)
+    left = build.view(packed, (n, p, q * patches.stride[1] + k // pixel, k % pixel), windows)
+
+    outputs = type_of(weight).shape[0]
+    filters = build.reshape(build.permute(weight, [0, 2, 1, 3]), (outputs, width, tall))
+    right = build.transpose(
+        build.reshape(_widened(filters, pixel, build), (1, outputs, windows[3]))
+    )
+    single = Patches((1, 1), (1, 1), (0, 0), (1, 1))._asdict()
+    product = graph.MatmulOp(
+        [left, right], tensor(dtype, (patches.rows(source), outputs)), patches=single
+    )
+    return build.add(product).result
+
+
+def _widened(value: SSAValue, size: Size, build: Builder) -> SSAValue:
+    """With zeros at the end of its last dimension."""
+    shape = (*type_of(value).shape[:-1], size)
+    return build.pad(value, indexing.identity(shape), shape, 0)
 
 
 def _fits_copy_engine(patches: Patches) -> bool:

@@ -62,7 +62,7 @@ float half_to_float(u16 bits, bool is_bf16) {
 }
 
 // Reads `count` x 16 elements through a matrix descriptor into `out[k][count]`.
-void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, float (*out)[256]) {
+void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, bool is_left, float (*out)[256]) {
   Block& block = *current->block;
   u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   u32 stride = (descriptor >> 32 & 0x3fff) * 16;
@@ -72,7 +72,8 @@ void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, floa
       u32 address = start + (transposed ? i / 64 * leading + i % 64 * 2 + k / 8 * stride + k % 8 * ROW_BYTES
                                         : i / 8 * stride + i % 8 * ROW_BYTES + k * 2);
       if (address / ROW_BYTES >= block.rows.size()) fail("the tensor cores read outside shared memory");
-      if (block.rows[address / ROW_BYTES] != Row::LANDED)
+      // A short left operand leaves rows unwritten. They read as NaN.
+      if (Row row = block.rows[address / ROW_BYTES]; row != Row::LANDED && !(is_left && row == Row::UNWRITTEN))
         fail("race: the tensor cores read shared memory that is not yet written and fenced");
       out[k][i] = half_to_float(*(u16*)&block.shared[swizzled(address)], is_bf16);
     }
@@ -82,8 +83,8 @@ void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, floa
 void multiply(const QueuedProduct& product) {
   const Product& shape = product.shape;
   static float a[16][256], b[16][256];
-  read_operand(shape.b, shape.width, shape.b_transposed, shape.is_bf16, b);
-  if (!shape.a_registers) read_operand(shape.a, 64, shape.a_transposed, shape.is_bf16, a);
+  read_operand(shape.b, shape.width, shape.b_transposed, shape.is_bf16, false, b);
+  if (!shape.a_registers) read_operand(shape.a, 64, shape.a_transposed, shape.is_bf16, true, a);
   // A thread has rows r and r + 8 of its warp's 16, and a pair of every eight columns.
   for (int row = 0; row < 64; ++row) {
     int first_thread = row / 16 * 32 + row % 8 * 4, lower = row / 8 % 2;

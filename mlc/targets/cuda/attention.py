@@ -23,6 +23,7 @@ class AttentionSchedule(TileSchedule):
     blocks: int
     query_stages: int = 1
     turns: bool = False
+    cluster: int = 1
 
     @property
     def consumers(self) -> int:
@@ -53,6 +54,8 @@ class AttentionSchedule(TileSchedule):
             "stages must be at least 2, and query_stages at least 1": self.stages < 2
             or self.query_stages < 1,
             "the stages do not fit in shared memory": self.shared_bytes(kernel) > SHARED_BYTES,
+            "cluster must be 1 or 2, and divide blocks": self.cluster > 2
+            or self.blocks % self.cluster != 0,
             "turns need more than one consumer": self.turns and self.consumers == 1,
         }
 
@@ -78,16 +81,21 @@ class AttentionModel:
         columns = expr.round_up(_widths(self.kernel)[1], 32)
         # A modifier needs registers of its own.
         most = 200 - 40 * self.attention.has_modifier
-        for rows, keys in product((64, 128, 192), (128, 96, 64, 32)):
+        for rows, keys, cluster, turns in product(
+            (64, 128, 192), (128, 96, 64, 32), (1, 2), (True, False)
+        ):
+            if (cluster > 1 and self.queries <= rows) or (turns and self.keys <= keys):
+                continue
             is_one_wave = self.batches * -(-self.queries // rows) <= self.multiprocessors
             needed = max(2 * -(-self.keys // keys), 2) if is_one_wave else 6
             for stages, query_stages in ((6, 2), (4, 2), (4, 1), (3, 1), (2, 1)):
                 schedule = AttentionSchedule(
                     {"m": rows, "n": columns, "k": keys},
                     min(stages, needed),
-                    self.multiprocessors,
+                    max(self.multiprocessors // cluster, 1) * cluster,
                     1 if is_one_wave else query_stages,
-                    turns=rows > 64 and self.keys > 2 * keys,
+                    turns,
+                    cluster,
                 )
                 fits = schedule.live_values(self.kernel) <= most - 64 * (rows == 192)
                 if fits and not any(schedule.faults(self.kernel).values()):
@@ -118,7 +126,7 @@ def emit(file: KernelFile) -> KernelSource:
     q, k, _ = attention.operands
     keys, (width, value_width) = schedule.tile["k"], _widths(file.kernel)
     code = TensorCoreCode(file)
-    maps = code.operands(attention.operands, [schedule.tile["m"], keys, keys])
+    maps = code.operands(attention.operands, [schedule.tile["m"], *[keys // schedule.cluster] * 2])
 
     scores = file.code(Axis("m", 2, 1, 8), Axis("k", keys // 8, 2, 8))
     scores.values[attention.body.args[0]] = Held("values", WHOLE)
@@ -138,12 +146,13 @@ def emit(file: KernelFile) -> KernelSource:
         "WIDTH": width,
         "VALUE_WIDTH": value_width,
         "KEYS": keys,
+        "BY_LANES": code.by_lanes,
         "CAUSAL": attention.causal,
         "MODIFIED": attention.has_modifier or attention.scale <= 0,
         "ZERO_MASKED_ROWS": attention.zero_masked_rows,
         "REGISTERS": launch["registers"],
     }
-    for name in ("stages", "query_stages", "consumers", "turns"):
+    for name in ("stages", "query_stages", "consumers", "turns", "cluster"):
         constants[name.upper()] = getattr(schedule, name)
     return file.render(
         code.lines,
@@ -156,5 +165,6 @@ def emit(file: KernelFile) -> KernelSource:
             Product(dtype, value_width, False, True, from_registers=True),
         ],
         threads=launch["threads"],
+        cluster=schedule.cluster,
         shared_bytes=schedule.shared_bytes(file.kernel),
     )

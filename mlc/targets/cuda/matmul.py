@@ -45,8 +45,8 @@ class MatmulSchedule(TileSchedule):
     pingpong: bool = False
     cluster: int = 1
     split: int = 1
-    prefetch: int = 0
-    """How many steps of the right operands go to L2 before the previous kernel has ended."""
+    prefetch: bool = False
+    """Whether the right operands start for L2 before the previous kernel has ended."""
 
     @property
     def sharers(self) -> int:
@@ -60,7 +60,7 @@ class MatmulSchedule(TileSchedule):
     def accumulators(self, operands: Operands) -> int:
         """For each consumer thread."""
         count = self.tile["m"] * self.tile["n"] * operands.groups // (128 * self.sharers)
-        return 3 * count + 24 if operands.is_f32 else count
+        return 3 * count + 48 if operands.is_f32 else count
 
     def stage_bytes(self, operands: Operands) -> int:
         extent = self.tile["m"] + operands.groups * self.tile["n"]
@@ -93,7 +93,7 @@ class MatmulSchedule(TileSchedule):
             f"tile.n must be at most {256 // groups}": groups * columns <= 256,
             f"tile.k must be {operands.step_depth}": self.tile["k"] == operands.step_depth,
             "the accumulators must fit in registers": self.accumulators(operands)
-            <= (128 if self.consumers == 3 else 192),
+            <= (96 if self.consumers == 3 else 192),
             "there must be 2 stages or more": self.stages >= 2,
             "the stages must fit in shared memory": self.shared_bytes(operands) <= SHARED_BYTES,
             "cluster must be 1 or 2, and divide blocks": self.cluster <= 2
@@ -111,7 +111,11 @@ class MatmulSchedule(TileSchedule):
 def emit(file: KernelFile) -> KernelSource:
     schedule, operands = MatmulSchedule.of(file.kernel), Operands(file.kernel)
     tile, code = schedule.tile, TensorCoreCode(file)
-    left_rows = tile["k" if operands.left_transposed else "m"]
+    rows, columns = (file.kernel.extents[name] for name in "mn")
+    # Rows that the matrix does not have are not loaded. What they give is never stored.
+    is_short = isinstance(rows, int) and not (operands.left_transposed or operands.is_f32)
+    unused_rows = max(tile["m"] - rows, 0) if is_short else 0
+    left_rows = tile["k" if operands.left_transposed else "m"] - unused_rows
     right_rows = tile["k" if operands.right_transposed else "n"] // schedule.cluster
     if patches := operands.op.convolution:
         maps = [image_map(operands.left, patches, left_rows)]
@@ -124,9 +128,7 @@ def emit(file: KernelFile) -> KernelSource:
         maps = code.operands(operands.op.operands, [left_rows, *[right_rows] * operands.groups])
         geometry = "NoPatches{}"
     code.epilogue(operands.op)
-    sizes = ", ".join(
-        map(file.index, (*(file.kernel.extents[name] for name in "mn"), operands.depth))
-    )
+    sizes = ", ".join(map(file.index, (rows, columns, operands.depth)))
     code.lines.append(
         f"matmul<Schedule>({code.batch_count}, {sizes}, {geometry}, operand, fetch, finish);"
     )
@@ -139,6 +141,11 @@ def emit(file: KernelFile) -> KernelSource:
         "COLUMNS": tile["n"],
         "DEPTH": tile["k"],
         "GROUPS": operands.groups,
+        "UNUSED_ROWS": unused_rows,
+        "OVERLAP_M": rows % 8 == 0 or not operands.left_transposed,
+        "OVERLAP_N": columns % 8 == 0 or (code.by_lanes and not operands.right_transposed),
+        "BY_LANES": code.by_lanes,
+        "FETCH_EARLY": schedule.accumulators(operands) <= 160,
         "A_TRANSPOSED": operands.left_transposed,
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],

@@ -19,7 +19,7 @@ _TEAMS = (
     (128, 2, True),
 )
 """Rows, consumers, and whether they take turns."""
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 8))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4))
 """Blocks that share columns, and blocks that share a sum."""
 
 
@@ -81,9 +81,10 @@ class MatmulModel:
             stages = min(
                 stages, _MOST_STAGES, max(-(-self.steps // split), 4) if is_one_wave else stages
             )
-            schedule = replace(schedule, stages=stages, prefetch=min(self.steps, 64) * is_one_wave)
+            schedule = replace(schedule, stages=stages, prefetch=is_one_wave)
             registers = schedule.accumulators(operands) + self.fetch_registers
-            registers += 0 if operands.is_f32 else 16 * operands.groups
+            registers += 16 * operands.groups
+            registers = schedule.accumulators(operands) if operands.is_f32 else registers
             fits = registers <= {1: 240, 2: 220, 3: 152}[consumers] or (rows, columns) <= (64, 64)
             if (
                 stages >= 3 - operands.is_f32
@@ -102,7 +103,7 @@ class MatmulModel:
         main_loop = -(-self.steps // schedule.split) * max(multiply, load)
         elements = rows * schedule.tile["n"]
         epilogue = elements * self.epilogue_work / 128 * (1 + 0.6 / schedule.sharers) + 300
-        start = 400 * (schedule.cluster - 1) + 2000 * (schedule.split > 1)
+        start = 400 * (schedule.cluster - 1) + (2800 + rows * width / 3) * (schedule.split > 1)
         if schedule.pingpong:
             return (
                 start

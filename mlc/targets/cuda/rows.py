@@ -27,8 +27,11 @@ class RowSchedule(TileSchedule):
     along: str = "n"
     """The index along which vectors, and the threads of a warp, run."""
 
+    vector_across: int = 1
+    """Elements in one access along the other index, for a transpose."""
+
     def axis(self, name: str) -> Axis:
-        width = self.vector if name == self.along else 1
+        width = self.vector if name == self.along else self.vector_across
         stride = width * (self.threads_m if name == "m" else self.threads_n)
         return Axis(name, self.tile[name] // stride, width, stride)
 
@@ -38,7 +41,8 @@ class RowSchedule(TileSchedule):
         elements = self.tile["m"] * self.tile["n"]
         return {
             'along must be "m" or "n"': self.along not in ("m", "n"),
-            "vector must be 1, 2, 4, 8 or 16": self.vector not in (1, 2, 4, 8, 16),
+            "a vector has 1, 2, 4, 8 or 16 elements": not {self.vector, self.vector_across}
+            <= {1, 2, 4, 8, 16},
             "a block needs whole warps, and at most 1024 threads": threads % 32 != 0
             or threads > 1024,
             "the threads along a vector must divide 32 or be a multiple of it": 32 % fast
@@ -76,6 +80,8 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     is_reduction = kernel.anchor is not None
     along = "m" if is_reduction and analysis.streams_along_rows(kernel, sizes) else "n"
     vector = min(16 // analysis.busiest_dtype(kernel, sizes).size, 8)
+    if not is_reduction and rows > 1:
+        return _block_schedule(kernel, sizes, vector)
     while vector > 1 and analysis.contiguous_share(kernel, sizes, along, vector) < 0.3:
         vector //= 2
     is_large = len(kernel.body.ops) > analysis.LARGE_BODY
@@ -100,6 +106,19 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
         repeats = min(repeats, most_repeats, 4)  # The row is walked in a loop.
     stacked = max(128 // threads, 1) if rows >= 4 * multiprocessors else max(32 // threads, 1)
     return RowSchedule({"m": stacked, "n": threads * repeats * vector}, stacked, threads, vector)
+
+
+def _block_schedule(kernel: fused.KernelOp, sizes: core.Sizes, vector: int) -> RowSchedule:
+    """For a pointwise kernel with rows: each thread takes a small block."""
+    down, across = (
+        vector if analysis.contiguous_share(kernel, sizes, name, vector) > 0.1 else 1
+        for name in "mn"
+    )
+    threads_n = min(
+        8 if across > 1 else 32, next_power_of_two(-(-sizes.hint(kernel.extents["n"]) // across))
+    )
+    tile = {"m": 128 // threads_n * (4 if down == 1 else down), "n": threads_n * across}
+    return RowSchedule(tile, 128 // threads_n, threads_n, across, vector_across=down)
 
 
 def _column_schedule(rows: int, columns: int, vector: int, multiprocessors: int) -> RowSchedule:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, tiled
-from mlc.dialects.kernel import epilogue_of
+from mlc.dialects.kernel import Kernel, Store, epilogue_of
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
+from mlc.targets.analysis import Pattern, pattern
 from mlc.targets.cuda.source import KernelFile
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Held, TileCode
 from mlc.targets.tensor_maps import TensorMap, batch_coordinates, moving_batch_dims, tensor_map
@@ -35,6 +36,7 @@ class TensorCoreCode:
         self.batch = {n: size for n, size in file.kernel.extents.items() if n not in ("m", "n")}
         self.batch_count = file.index(expr.product(self.batch.values()))
         self.lines: list[str] = []
+        self.by_lanes = goes_by_lanes(file.kernel)
 
     def operands(self, windows: Sequence[SSAValue], box_rows: Sequence[int]) -> list[TensorMap]:
         """Adds the function `operand`, which gives the matrices of one batch."""
@@ -54,8 +56,9 @@ class TensorCoreCode:
         return maps
 
     def epilogue(self, anchor: Op) -> None:
-        """Adds `fetch` and `finish`, for two rows of 8 columns."""
-        code = self.file.code(Axis("m", 2, 1, 8), Axis("n", 1, 8, 32))
+        """Adds `fetch` and `finish`, for a thread's share of 16 rows and 32 columns."""
+        rows, width = (Axis("m", 16, 1, 1), 1) if self.by_lanes else (Axis("m", 2, 1, 8), 8)
+        code = self.file.code(rows, Axis("n", 1, width, 32))
         for group, result in enumerate(anchor.results):
             code.values[result] = Held(f"values[{group}]", WHOLE)
         self.hooks(code, epilogue_of(self.file.kernel), "fetch", "finish")
@@ -90,6 +93,13 @@ class TensorCoreCode:
         return [f"  const Index {assignments};"] if parts else []
 
 
+def goes_by_lanes(kernel: Kernel) -> bool:
+    """Whether rows are stored densely but unaligned, so that only neighbouring threads coalesce."""
+    stores = [op.offset for op in kernel.body.ops if isinstance(op, Store)]
+    dense = [address for address in stores if "n" not in expr.symbols(address - expr.symbol("n"))]
+    return any(pattern(address, "n", 8) is not Pattern.CONTIGUOUS for address in dense)
+
+
 def launch_shape(consumers: int, live_values: int, has_assistants: bool = False) -> dict[str, int]:
     """The threads of a block, and the registers that consumers take from the producer's warpgroup.
 
@@ -100,7 +110,10 @@ def launch_shape(consumers: int, live_values: int, has_assistants: bool = False)
         return {"threads": 256, "registers": 0}
     if consumers == 1 or (consumers == 2 and live_values <= 64):
         return {"threads": 128 * consumers + 32, "registers": 0}
-    return {"threads": 128 * consumers + 128, "registers": 232 if consumers == 2 else 160}
+    return {
+        "threads": 128 * consumers + 128,
+        "registers": 232 - 8 * has_assistants if consumers == 2 else 160,
+    }
 
 
 def element_type(window: SSAValue) -> str:

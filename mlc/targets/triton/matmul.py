@@ -72,8 +72,7 @@ def emit(code: TileCode) -> KernelSource:
     left, *rights = matmul.operands
     patches, steps = matmul.convolution, expr.ceil_div(type_of(left).shape[-1], tile["k"])
     all_steps = spelling.index(steps * (patches.taps if patches else 1))
-    # Three TF32 products give fp32's accuracy.
-    precision = ', input_precision="tf32x3"' * (type_of(left).dtype is DType.f32)
+    dot = "prelude.dot_f32" if type_of(left).dtype is DType.f32 else "tl.dot"
     for name in "mn":
         code.span(name, f"{name}0.to({code.index_type})", tile[name], name == "n")
     with code.block(f"for step in range(0, tl.cast({all_steps}, tl.int32)):"):
@@ -88,7 +87,7 @@ def emit(code: TileCode) -> KernelSource:
             code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
         for total, right in zip(totals, rights):
             loaded = _load(code, right, "k", "n", by_tap=bool(patches))
-            code.lines.append(f"{total} = tl.dot(left, {loaded}, {total}{precision})")
+            code.lines.append(f"{total} = {dot}(left, {loaded}, {total})")
     code.add(kernel.epilogue_of(definition))
     return code.render(schedule.warps, schedule.stages)
 

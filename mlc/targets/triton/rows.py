@@ -20,6 +20,8 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     is_large = len(kernel.body.ops) > analysis.LARGE_BODY
     vector = min(16 // analysis.busiest_dtype(kernel, sizes).size, 8)
     width = next_power_of_two(columns)
+    if kernel.anchor is None and rows > 1:
+        return TritonSchedule({"m": 64, "n": min(64, width)}, 4)
     if kernel.anchor is None:
         return TritonSchedule({"m": 1, "n": min(128 * vector, width)}, 4)
     if analysis.streams_along_rows(kernel, sizes):

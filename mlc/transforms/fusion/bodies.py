@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import core, expr, fused, graph, indexing
-from mlc.dialects.builder import Builder
+from mlc.dialects.builder import Builder, erase, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.literals import freeze
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.fusion.groups import Group
@@ -53,6 +54,9 @@ class KernelBuilder:
             if node.op.result in needed:
                 self._store(node, scope)
         domain = [Bound(expr.symbol(name), extent) for name, extent in zip(names, extents)]
+        for op in reversed(list(self.block.ops)):
+            if isinstance(op, core.ConstantOp) and op.result.first_use is None:
+                erase(op)
         self.kernel = fused.KernelOp(
             body=self.block, symbol="", inputs=len(self.inputs), domain=domain
         )
@@ -73,6 +77,8 @@ class KernelBuilder:
         result = node.op.result
         value, address = scope.members[result], self.nodes.places[result].address(node.result_index)
         key = (value, address, self.nodes.buffer_type(result).span)
+        if any(isinstance(op, graph.ScatterOp) and op.source is result for op in users(result)):
+            key = (result, *key[1:])  # It is about to be overwritten, so it shares with nothing.
         # Values share a buffer if they would fill it alike, but each new tensor has its own.
         twins = self._stores.get(key)
         if twins is not None and not (_is_new_tensor(result) and _is_new_tensor(twins[0])):
@@ -219,8 +225,11 @@ class _Scope:
         return result
 
     def _select(self, bounds: Guards, inside: SSAValue, outside: SSAValue) -> SSAValue:
-        if not bounds:
-            return inside
+        load, fill = inside.owner, outside.owner
+        is_zero = isinstance(fill, core.ConstantOp) and repr(float(fill.exact)) == "0.0"
+        guards = load.guards if isinstance(load, fused.LoadOp) and is_zero else ()
+        if set(freeze(bounds)) <= set(guards):
+            return inside  # A load already gives 0 where its guards fail.
         condition = self.add(core.WithinOp((), tensor(DType.i1), bounds=bounds))
         return self.add(core.MapOp([condition, inside, outside], inside.type, function="where"))
 

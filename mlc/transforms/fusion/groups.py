@@ -118,7 +118,8 @@ class _Grouper:
             shape = type_of(value).shape
             written = indexing.flatten(self.producers[value].result_index, shape)
             links.append((written, indexing.flatten(indexing.compose(index, reader.index), shape)))
-        count = type_of(second.inputs[first][0][1].value).numel
+        value = second.inputs[first][0][1].value
+        count = type_of(value).numel
         written, read = links[0]
         is_reduction = not (first.anchors or second.anchors) and first.columns == second.columns
         if not (first.is_pointwise or second.is_pointwise or is_reduction):
@@ -126,15 +127,15 @@ class _Grouper:
         if first.size == second.size and all(a == b for a, b in links):
             self.merge_if_ordered(first, second)
         elif count == second.size and (unread := indexing.invert(read, "p", count)) is not None:
-            if second.is_pointwise:
-                moved, renumbering = second, _at(unread, written)
-                aligned = all(a == _at(b, renumbering) for a, b in links)
-            elif (
-                first.is_pointwise
-                and (unwritten := indexing.invert(written, "p", count)) is not None
-            ):
+            unwritten = indexing.invert(written, "p", count) if first.is_pointwise else None
+            # A value that only `second` reads is never stored, so its order counts for nothing.
+            is_passed_on = len(first.members) == 1 and value.has_one_use()
+            if unwritten is not None and (is_passed_on or not second.is_pointwise):
                 moved, renumbering = first, _at(unwritten, read)
                 aligned = all(_at(a, renumbering) == b for a, b in links)
+            elif second.is_pointwise:
+                moved, renumbering = second, _at(unread, written)
+                aligned = all(a == _at(b, renumbering) for a, b in links)
             else:
                 return
             if aligned:

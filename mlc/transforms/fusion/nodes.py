@@ -19,6 +19,8 @@ from mlc.dialects.types import TensorType, tensor, type_of
 from mlc.transforms.fusion.costs import stored_values
 from mlc.transforms.rewriting import through_views
 
+_LINE_BYTES = 128
+
 
 class Place(NamedTuple):
     """Where a value lies: in the memory of `root`."""
@@ -253,6 +255,9 @@ class Nodes:
             by_columns = may_turn and place and place.strides[-2] == 1
             outer, inner = (-1, -2) if by_columns and place and place.strides[-1] != 1 else (-2, -1)
             is_fit = place is not None and _suits_tma(place, shape, outer, inner, unit)
+            if place is not None and may_turn and self._needs_whole_lines(op, number, inner):
+                unit = _LINE_BYTES // dtype.size
+                is_fit = is_fit and place.strides[outer] % unit == 0
             padded = list(shape)
             padded[inner] = expr.round_up(shape[inner], unit)
             order = (*range(len(shape) - 2), len(shape) + outer, len(shape) + inner)
@@ -262,6 +267,13 @@ class Nodes:
             place = self.places[op.operands[number]]
         assert place is not None
         return place
+
+    def _needs_whole_lines(self, op: Op, number: int, inner: int) -> bool:
+        """Whether it pays to start each row on a cache line. Rows that straddle two load slowly."""
+        value, hint = op.operands[number], self.sizes.hint
+        uses = hint(op.type.shape[-1 - number])
+        is_computed = isinstance(through_views(value)[0].owner, core.MapOp)
+        return hint(type_of(value).shape[inner]) >= 512 and uses >= (512 if is_computed else 8192)
 
 
 def _window_operands(op: Op) -> range:

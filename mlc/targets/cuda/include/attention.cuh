@@ -2,7 +2,8 @@
 //
 // `S` is the schedule. Each consumer owns 64 queries and meets S::KEYS keys at a time. It works on
 // one block's softmax while the tensor cores multiply the previous block's weights by the values.
-// With S::TURNS, consumers also take turns at the tensor cores.
+// With S::TURNS, consumers also take turns at the tensor cores. The S::CLUSTER blocks of a cluster
+// have neighbouring queries, and each loads a part of the keys and values for all.
 #pragma once
 
 #include "epilogue.cuh"
@@ -58,16 +59,17 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
   constexpr int SLOT_BYTES = (Q_BLOCKS > V_BLOCKS ? Q_BLOCKS : V_BLOCKS) * BLOCK_BYTES;
 
   u32 slots = shared_base() + S::QUERY_STAGES * Q_BYTES, staging = slots + S::STAGES * SLOT_BYTES;
-  Ring<S::STAGES, SLOT_BYTES> ring{slots, staging + S::CONSUMERS * 8192};
+  Ring<S::STAGES, SLOT_BYTES, S::CLUSTER> ring{slots, staging + S::CONSUMERS * 8192};
   Ring<S::QUERY_STAGES, Q_BYTES> query_ring{shared_base(), ring.barriers + ring.BARRIER_BYTES};
-  u32 down = (queries + ROWS - 1) / ROWS, tiles = batches * down;
+  u32 down = (queries + ROWS * S::CLUSTER - 1) / (ROWS * S::CLUSTER), tiles = batches * down;
+  u32 first = block_index() / S::CLUSTER, stride = block_count() / S::CLUSTER, part = block_index() % S::CLUSTER;
 
   struct Corner { u32 batch, m, steps; };
   auto corner = [&](u32 tile) INLINE {
     // Causal tiles differ in length, so the longest go first.
-    u32 m = (S::CAUSAL ? down - 1 - tile / batches : tile % down) * ROWS;
-    u32 seen = S::CAUSAL && m + ROWS < keys ? m + ROWS : keys;
-    return Corner{S::CAUSAL ? tile % batches : tile / down, m, (seen + KEYS - 1) / KEYS};
+    u32 m = (S::CAUSAL ? down - 1 - tile / batches : tile % down) * ROWS * S::CLUSTER;
+    u32 seen = S::CAUSAL && m + ROWS * S::CLUSTER < keys ? m + ROWS * S::CLUSTER : keys;
+    return Corner{S::CAUSAL ? tile % batches : tile / down, m + part * ROWS, (seen + KEYS - 1) / KEYS};
   };
 
   auto setup = [&]() INLINE {
@@ -77,35 +79,37 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
   };
 
   auto produce = [&]() INLINE {
-    auto load = [](auto& into, auto matrix, int blocks, int block_bytes, u32 row) INLINE {
-      into.fill(blocks * block_bytes, [&](u32 slot, u32 barrier) INLINE {
+    auto load = [&](auto matrix, int blocks, u32 step) INLINE {
+      u32 skipped = part * (KEYS / S::CLUSTER);
+      ring.fill(blocks * BLOCK_BYTES, [&](u32 slot, u32 barrier) INLINE {
         UNROLL for (int block = 0; block < blocks; ++block)
-          matrix.load(slot + block * block_bytes, barrier, 64 * block, row);
+          matrix.template load<S::CLUSTER>(slot + block * BLOCK_BYTES + skipped * ROW_BYTES, barrier,
+                                           64 * block, step * KEYS + skipped);
       });
     };
     wait_for_previous_kernel();
-    for (u32 tile = block_index(); tile < tiles; tile += block_count()) {
+    for (u32 tile = first; tile < tiles; tile += stride) {
       Corner at = corner(tile);
-      auto k = operand(1, at.batch), v = operand(2, at.batch);
+      auto q = operand(0, at.batch), k = operand(1, at.batch), v = operand(2, at.batch);
       // The order is the one in which the consumers want them: k0, q, k1, v0, k2, v1, ...
-      load(ring, k, Q_BLOCKS, BLOCK_BYTES, 0);
-      load(query_ring, operand(0, at.batch), Q_BLOCKS, Q_BLOCK_BYTES, at.m);
+      load(k, Q_BLOCKS, 0);
+      query_ring.fill(Q_BYTES, [&](u32 slot, u32 barrier) INLINE {
+        UNROLL for (int block = 0; block < Q_BLOCKS; ++block) q.load(slot + block * Q_BLOCK_BYTES, barrier, 64 * block, at.m);
+      });
       NO_UNROLL for (u32 step = 1; step <= at.steps; ++step) {
-        if (step < at.steps) load(ring, k, Q_BLOCKS, BLOCK_BYTES, step * KEYS);
-        load(ring, v, V_BLOCKS, BLOCK_BYTES, (step - 1) * KEYS);
+        if (step < at.steps) load(k, Q_BLOCKS, step);
+        load(v, V_BLOCKS, step - 1);
       }
     }
+    ring.drain();
   };
 
   auto consume = [&](int consumer) INLINE {
-    auto wait_for_turn = [&]() INLINE { if (S::TURNS) sync_named(1 + consumer, 256); };
-    auto end_turn = [&]() INLINE { if (S::TURNS) arrive_named(1 + (consumer + 1) % S::CONSUMERS, 256); };
-    if (consumer == S::CONSUMERS - 1) end_turn();
-
-    for (u32 tile = block_index(); tile < tiles; tile += block_count()) {
+    Turns<S::TURNS ? S::CONSUMERS : 1> turns(consumer);
+    for (u32 tile = first; tile < tiles; tile += stride) {
       Corner at = corner(tile);
-      u32 thread = thread_index() % 128, first_row = at.m + 64 * consumer;
-      u32 row = first_row + thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
+      u32 own_rows = at.m + 64 * consumer;
+      u32 row = own_rows + first_row(), column = thread_index() % 4 * 2;
       float scores[KEYS / 2], output[1][S::VALUE_WIDTH / 2] = {};
       u32 weights[KEYS / 16][4];
       Softmax<!S::MODIFIED> softmax;
@@ -140,7 +144,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
           EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = tile[i][j];
           if (step + 1 < at.steps) fetched = fetch_scores(at.batch, row, first_key + KEYS + column);
         }
-        if (first_key + KEYS > keys || (S::CAUSAL && first_key + KEYS > first_row + 1)) {
+        if (first_key + KEYS > keys || (S::CAUSAL && first_key + KEYS > own_rows + 1)) {
           EACH(2, KEYS / 4) {
             int visible = (S::CAUSAL && row + 8 * i < keys ? row + 8 * i + 1 : keys) - first_key - column;
             if (j / 2 * 8 + j % 2 >= visible) scores[j / 2 * 4 + 2 * i + j % 2] = -infinity();
@@ -154,9 +158,9 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       };
 
       auto k = ring.take();
-      wait_for_turn();
+      turns.wait();
       start_scores(k.slot());
-      end_turn();
+      turns.pass();
       wgmma_wait<0>();
       k.release();
       weigh(0);
@@ -164,11 +168,11 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       auto next = ring.take();
       NO_UNROLL for (u32 step = 1; step < at.steps; ++step) {
         k = next;
-        wait_for_turn();
+        turns.wait();
         start_scores(k.slot());
         auto v = ring.take();
         start_output(v.slot());
-        end_turn();
+        turns.pass();
         wgmma_wait<1>();
         k.release();
         weigh(step);
@@ -185,10 +189,10 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       auto v = next;
       start_output(v.slot());
 
-      auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH>(
+      auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH, false, S::BY_LANES>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
           [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
-          first_row, 0);
+          own_rows, 0);
       epilogue.start();
       float inverse[2];
       UNROLL for (int i = 0; i < 2; ++i) {
@@ -201,10 +205,10 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= inverse[j / 2 % 2];
       epilogue.run(output, staging);
     }
-    if (consumer == 0) wait_for_turn();
+    turns.end();
   };
 
-  specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(setup, produce, consume, [] {});
+  specialize_warps<S::CONSUMERS, S::REGISTERS, S::CLUSTER>(setup, produce, consume, [] {});
 }
 
 }  // namespace mlc

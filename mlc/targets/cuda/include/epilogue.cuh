@@ -5,34 +5,43 @@
 
 namespace mlc {
 
+// Of a warpgroup's 64 rows, a thread has this one and the one 8 further on. Where it loads the left
+// operand by itself, taking the even rows first keeps it clear of bank conflicts.
+template <bool INTERLEAVED = false> DEVICE u32 first_row() {
+  u32 thread = thread_index() % 128, row = thread % 32 / 4;
+  return thread / 32 * 16 + (INTERLEAVED ? row % 4 * 2 + row / 4 : row);
+}
+
 // Runs a generated epilogue over a warpgroup's accumulators: SLABS of 64 rows, each holding GROUPS
 // results of COLUMNS columns side by side.
 //
 // The tensor cores leave each thread with pairs of columns. A warp passes 16 x 32 of them at a time
 // through shared memory, after which a thread has 8 consecutive columns of two rows, 8 rows apart.
+// Where rows are not aligned for that, BY_LANES gives it one column of all 16 rows instead.
 // `fetch(m, n)` starts the epilogue's loads for those, and `finish(m, n, fetched, values)` does
 // the rest. Fetches run two chunks ahead, the first ones during the main loop.
-template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct Epilogue {
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, class Fetch, class Finish>
+struct Epilogue {
   static constexpr int ACROSS = ceil_div(COLUMNS, 32), CHUNKS = SLABS * ACROSS;
   static constexpr int AHEAD = CHUNKS < 2 ? 1 : 2;
   Fetch fetch;
   Finish finish;
-  u32 first_row, first_column;
+  u32 own_row, own_column;
   decltype(fetch(0, 0)) fetched[AHEAD];
 
-  DEVICE u32 row(int chunk) const { return first_row + chunk / ACROSS * 64; }
-  DEVICE u32 column(int chunk) const { return first_column + chunk % ACROSS * 32; }
+  DEVICE u32 row(int chunk) const { return own_row + chunk / ACROSS * 64; }
+  DEVICE u32 column(int chunk) const { return own_column + chunk % ACROSS * 32; }
 
   DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
-    u32 thread = thread_index() % 128;
-    first_row = m + thread / 32 * 16 + thread % 32 / 4;
-    first_column = n + thread % 4 * 8;
+    own_row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
+    own_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * 8);
   }
 
   DEVICE void start() {
     UNROLL for (int chunk = 0; chunk < AHEAD; ++chunk) fetched[chunk] = fetch(row(chunk), column(chunk));
   }
 
+  using Values = float[BY_LANES ? 16 : 2][BY_LANES ? 1 : 8];
   using Accumulators = float[SLABS][GROUPS * COLUMNS / 2];
 
   // A chunk takes 2 KB. The exclusive-or spreads both directions over all banks.
@@ -45,10 +54,19 @@ template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct 
     }
   }
 
-  template <class Load> static DEVICE void read(u32 place, float (&v)[2][8], Load load) {
+  template <class Load> static DEVICE void read(u32 place, Values& v, Load load) {
     u32 lane = thread_index() % 32;
-    UNROLL for (int j = 0; j < 4; ++j)
-      load(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+    if constexpr (BY_LANES) {
+      UNROLL for (int source = 0; source < 8; ++source) {
+        int row = INTERLEAVED ? source % 4 * 2 + source / 4 : source;
+        float a, b, c, d;
+        load(place + lane / 8 * 512 + (4 * source + lane % 8 / 2 ^ lane / 8) * 16, a, b, c, d);
+        v[row][0] = lane % 2 ? b : a, v[row + 8][0] = lane % 2 ? d : c;
+      }
+    } else {
+      UNROLL for (int j = 0; j < 4; ++j)
+        load(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+    }
   }
 
   // Calls `visit(chunk, chunk % AHEAD)` in a real loop, which keeps the code small.
@@ -66,7 +84,7 @@ template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct 
   DEVICE void run(const Accumulators& accumulators, u32 staging) {
     staging += thread_index() / 32 * 2048;
     for_chunks([&](int chunk, int ahead) INLINE {
-      float values[GROUPS][2][8];
+      Values values[GROUPS];
       UNROLL for (int group = 0; group < GROUPS; ++group) {
         // Registers can only be named by constants.
         UNROLL for (int c = ahead; c < CHUNKS; c += AHEAD)
@@ -88,11 +106,11 @@ template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct 
     sync_cluster();
     for_chunks([&](int chunk, int ahead) INLINE {
       if ((warp + chunk) % BLOCKS != block_index() % BLOCKS) return;
-      float values[GROUPS][2][8] = {}, part[2][8];
+      Values values[GROUPS] = {}, part;
       UNROLL for (int group = 0; group < GROUPS; ++group) {
         UNROLL for (int rank = 0; rank < BLOCKS; ++rank) {
           read(place(chunk, group), part, [&](u32 at, auto&... to) INLINE { load_shared4_at(at, rank, to...); });
-          EACH(2, 8) values[group][i][j] += part[i][j];
+          EACH((BY_LANES ? 16 : 2), (BY_LANES ? 1 : 8)) values[group][i][j] += part[i][j];
         }
       }
       finish(row(chunk), column(chunk), fetched[ahead], values);
@@ -101,9 +119,9 @@ template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish> struct 
   }
 };
 
-template <int SLABS, int GROUPS, int COLUMNS, class Fetch, class Finish>
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, class Fetch, class Finish>
 DEVICE auto make_epilogue(Fetch fetch, Finish finish, u32 m, u32 n) {
-  return Epilogue<SLABS, GROUPS, COLUMNS, Fetch, Finish>(fetch, finish, m, n);
+  return Epilogue<SLABS, GROUPS, COLUMNS, INTERLEAVED, BY_LANES, Fetch, Finish>(fetch, finish, m, n);
 }
 
 }  // namespace mlc

@@ -23,7 +23,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, Patches patche
     u32 own_rows = S::PINGPONG ? 0 : consumer * SLABS * 64, stride = tiles.stride;
     if (S::PINGPONG && consumer) ring.skip(tiles.steps);
     for (u32 tile = tiles.first + S::PINGPONG * consumer * stride; tile < tiles.count; tile += stride << S::PINGPONG) {
-      tiles.template compute<SLABS>(tile, own_rows, staging, fetch, finish, [&](auto& accumulators) INLINE {
+      tiles.template compute<SLABS, false>(tile, own_rows, staging, fetch, finish, [&](auto& accumulators) INLINE {
         if (S::PINGPONG && tile != tiles.first) sync_named(1 + consumer, 256);
         auto previous = ring;
         NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {

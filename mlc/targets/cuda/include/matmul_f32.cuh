@@ -2,16 +2,19 @@
 //
 // A float is exactly the sum of three bf16 pieces, which have its range of exponents. Six of the
 // nine products of pieces matter. Consumers split the left operand in registers, and three more
-// warps split the right one into shared memory.
+// warps split the right one into shared memory. One consumer splits while the other multiplies.
 //
-// The tensor cores round their sums towards zero, so the product of the leading pieces leaves them
-// after every step and is added in ordinary fp32. The five small products keep to an accumulator of
-// their own. That also keeps infinities: their small pieces are NaN, and are dropped at the end.
+// The tensor cores round their sums towards zero, so sums leave them after every step and are added
+// in ordinary fp32. The five small products have an accumulator of their own. That keeps them from
+// being rounded away, and it keeps infinities: their small pieces are NaN, and are dropped.
 #pragma once
 
 #include "matmul_tiles.cuh"
 
 namespace mlc {
+
+// `fmax` with its negative turns NaN into a number that an infinity swallows.
+constexpr float LARGEST = 3.40282347e38f;
 
 // Splits two floats into pairs of bf16. The first piece is cut off, so that it cannot overflow.
 DEVICE void split_pair(float low, float high, u32& first, u32& second, u32& third) {
@@ -41,22 +44,26 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
   };
 
   auto split_right = [&]() INLINE {
-    constexpr u32 VECTORS = S::COLUMNS * S::DEPTH / 8;
+    constexpr u32 ITEMS = S::COLUMNS * S::DEPTH / 16;
     for (u32 tile = tiles.first; tile < tiles.count; tile += tiles.stride) {
       NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {
         auto taken = tiles.ring.take();
         planes.wait_until_empty();
-        NO_UNROLL for (u32 item = thread_index() % 128 - 32; item < S::GROUPS * VECTORS; item += SPLITTERS) {
-          u32 group = item / VECTORS, outer = item % Right::OUTER, inner = item % VECTORS / Right::OUTER * 8;
+        NO_UNROLL for (u32 item = thread_index() % 128 - 32; item < S::GROUPS * ITEMS; item += SPLITTERS) {
+          u32 group = item / ITEMS, outer = item % Right::OUTER;
+          u32 inner = item % ITEMS / Right::OUTER * 16;
           u32 from = taken.slot() + Left::BYTES + group * Right::BYTES + Right::offset(outer, inner);
-          float v[8];
-          load_shared4(from, v[0], v[1], v[2], v[3]), load_shared4(from ^ 16, v[4], v[5], v[6], v[7]);
-          u32 words[3][4];
-          EACH(4, 1) split_pair(v[2 * i], v[2 * i + 1], words[0][i], words[1][i], words[2][i]);
-          EACH(3, 1) {
-            auto word = [&](int n) INLINE { return bit_cast<float>(words[i][n]); };
-            store_shared4(planes.slot() + i * PLANE_BYTES + group * Piece::BYTES + Piece::offset(outer, inner),
-                          word(0), word(1), word(2), word(3));
+          u32 to = planes.slot() + group * Piece::BYTES + Piece::offset(outer, inner);
+          float v[4][4];
+          EACH(4, 1) load_shared4(from ^ 16 * i, v[i][0], v[i][1], v[i][2], v[i][3]);
+          UNROLL for (int half = 0; half < 2; ++half) {
+            u32 words[3][4];
+            EACH(2, 2) split_pair(v[2 * half + i][2 * j], v[2 * half + i][2 * j + 1],
+                                  words[0][2 * i + j], words[1][2 * i + j], words[2][2 * i + j]);
+            EACH(3, 1) {
+              auto word = [&](int n) INLINE { return bit_cast<float>(words[i][n]); };
+              store_shared4((to ^ 16 * half) + i * PLANE_BYTES, word(0), word(1), word(2), word(3));
+            }
           }
         }
         fence_for_async_reads();
@@ -69,10 +76,11 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
   };
 
   auto consume = [&](int consumer) INLINE {
-    u32 thread = thread_index() % 128, row = 64 * consumer + thread / 32 * 16 + thread % 32 / 4;
+    u32 row = 64 * consumer + first_row<!S::A_TRANSPOSED>();
+    Turns<S::CONSUMERS> turns(consumer);
     auto split_left = [&](u32 slot, int k, u32 (&a)[3][4]) INLINE {
       EACH(2, 2) {
-        u32 m = row + 8 * j, column = k + 8 * i + thread % 4 * 2;
+        u32 m = row + 8 * j, column = k + 8 * i + thread_index() % 4 * 2;
         float low, high;
         if constexpr (S::A_TRANSPOSED) {
           low = bit_cast<float>(load_shared(slot + Left::offset(column, m)));
@@ -85,37 +93,35 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
     };
 
     for (u32 tile = tiles.first; tile < tiles.count; tile += tiles.stride) {
-      tiles.template compute<1>(tile, 64 * consumer, staging, fetch, finish, [&](auto& accumulators) INLINE {
-        Sums leading, small = {};
+      tiles.template compute<1, !S::A_TRANSPOSED>(tile, 64 * consumer, staging, fetch, finish, [&](auto& accumulators) INLINE {
+        Sums leading, small;
         Sums& total = accumulators[0];
         UNROLL for (float& sum : total) sum = 0;
         NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {
           auto taken = tiles.ring.take();
-          u32 a[2][3][4];
-          split_left(taken.slot(), 0, a[0]);
-          auto right = planes.take();
-          UNROLL for (int k = 0; k < S::DEPTH; k += 16) {
-            auto& now = a[k / 16 % 2];
-            u64 b = descriptor(right.slot(), 64 * ROW_BYTES) + Piece::step(k);
-            pin(now), pin(leading), pin(small);
-            wgmma_fence();
-            Product::run(leading, now[0], b, k);
-            EACH(3, 3) if (0 < i + j && i + j < 3) Product::run(small, now[i], b + j * PLANE_BYTES / 16, true);
-            wgmma_commit();
-            if (k + 16 == S::DEPTH) break;
-            wgmma_wait<1>();
-            split_left(taken.slot(), k + 16, a[1 - k / 16 % 2]);
-          }
+          u32 a[S::DEPTH / 16][3][4];
+          EACH(S::DEPTH / 16, 1) split_left(taken.slot(), 16 * i, a[i]);
           sync_warp();
           taken.release();
+          auto right = planes.take();
+          pin(a), pin(leading), pin(small);
+          turns.wait();
+          wgmma_fence();
+          UNROLL for (int k = 0; k < S::DEPTH; k += 16) {
+            u64 b = descriptor(right.slot(), 64 * ROW_BYTES) + Piece::step(k);
+            Product::run(leading, a[k / 16][0], b, k);
+            EACH(3, 3) if (0 < i + j && i + j < 3) Product::run(small, a[k / 16][i], b + j * PLANE_BYTES / 16, k || i || j > 1);
+          }
+          wgmma_commit();
+          turns.pass();
           wgmma_wait<0>();
           pin(a), pin(leading), pin(small);
           right.release();
-          EACH(1, S::GROUPS * S::COLUMNS / 2) total[j] += leading[j];
+          EACH(1, S::GROUPS * S::COLUMNS / 2) total[j] += leading[j] + fmax(small[j], -LARGEST);
         }
-        EACH(1, S::GROUPS * S::COLUMNS / 2) total[j] += fabs(total[j]) < infinity() ? small[j] : 0;
       });
     }
+    turns.end();
   };
 
   specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(set_up, [&]() INLINE { tiles.produce(); }, consume, split_right);

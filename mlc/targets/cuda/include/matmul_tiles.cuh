@@ -58,7 +58,7 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
   Patches patches;
   Operand operand;
   Ring<S::STAGES, BYTES, S::CLUSTER> ring;
-  u32 down, across, count, first, stride, part, steps_per_tap, first_step, steps;
+  u32 down, across, count, first, stride, part, steps_per_tap, first_step, steps, last_m, last_n;
 
   DEVICE MatmulTiles(u32 batches, u32 rows, u32 columns, u32 depth, Patches patches, Operand operand, u32 barriers)
       : patches(patches), operand(operand), ring{shared_base(), barriers} {
@@ -66,6 +66,9 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
     across = (columns + S::COLUMNS - 1) / S::COLUMNS;
     count = batches * down * across, first = block_index() / BLOCKS, stride = block_count() / BLOCKS;
     part = block_index() % S::CLUSTER, steps_per_tap = (depth + S::DEPTH - 1) / S::DEPTH;
+    // The copy engine is slow to fill in rows past the end, so a last tile overlaps the one before.
+    last_m = S::OVERLAP_M && rows >= S::ROWS ? rows - S::ROWS : ~0u;
+    last_n = S::OVERLAP_N && columns >= S::COLUMNS ? columns - S::COLUMNS : ~0u;
     u32 all = Patches::TAPS * steps_per_tap, share = block_index() % S::SPLIT;
     first_step = all * share / S::SPLIT;
     steps = S::SPLIT == 1 || all % S::SPLIT == 0 ? all / S::SPLIT : all * (share + 1) / S::SPLIT - first_step;
@@ -76,7 +79,8 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
     u32 rest = tile % (down * across), start = across <= S::PANEL ? 0 : rest / (down * S::PANEL) * S::PANEL;
     u32 width = across - start < S::PANEL ? across - start : S::PANEL;
     rest -= start * down;
-    return {tile / (down * across), (rest / width * S::CLUSTER + part) * S::ROWS, (start + rest % width) * S::COLUMNS};
+    u32 m = (rest / width * S::CLUSTER + part) * S::ROWS, n = (start + rest % width) * S::COLUMNS;
+    return {tile / (down * across), m < last_m ? m : last_m, n < last_n ? n : last_n};
   }
 
   DEVICE void set_up(int reading_warps) const {
@@ -94,8 +98,8 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
     }
   }
 
-  template <class Visit> DEVICE void for_steps(u32 wanted, Visit visit) const {
-    NO_UNROLL for (u32 step = first_step; step < first_step + wanted; ++step) {
+  template <class Visit> DEVICE void for_steps(u32 skipped, u32 interval, Visit visit) const {
+    NO_UNROLL for (u32 step = first_step + skipped; step < first_step + steps; step += interval) {
       u32 tap = Patches::TAPS == 1 ? 0 : step / steps_per_tap;
       visit(tap, (step - tap * steps_per_tap) * S::DEPTH);
     }
@@ -103,15 +107,19 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
 
   DEVICE void produce() {
     // Right operands are mostly weights, which can be on their way while the previous kernel runs.
-    for_steps(steps < S::PREFETCH ? steps : S::PREFETCH, [&](u32 tap, u32 k) INLINE {
-      right_boxes(corner(first), tap, k, [](auto b, u32, int inner, int outer) INLINE { b.prefetch(inner, outer); });
-    });
+    // The blocks that share columns share this work.
+    if constexpr (S::PREFETCH) {
+      Corner at = corner(first);
+      for_steps((at.m + S::ROWS - 1) / (S::ROWS * S::CLUSTER), down, [&](u32 tap, u32 k) INLINE {
+        right_boxes(at, tap, k, [](auto b, u32, int inner, int outer) INLINE { b.prefetch(inner, outer); });
+      });
+    }
     wait_for_previous_kernel();
     for (u32 tile = first; tile < count; tile += stride) {
       Corner at = corner(tile);
       auto a = operand(0, at.batch);
-      for_steps(steps, [&](u32 tap, u32 k) INLINE {
-        ring.fill(BYTES, [&](u32 slot, u32 barrier) INLINE {
+      for_steps(0, 1, [&](u32 tap, u32 k) INLINE {
+        ring.fill(BYTES - S::UNUSED_ROWS * ROW_BYTES, [&](u32 slot, u32 barrier) INLINE {
           if constexpr (Patches::IS_IMAGE) {
             patches.load(slot, a.map, barrier, at.m, tap, k);
           } else {
@@ -125,22 +133,21 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
         });
       });
     }
-    // A block must outlive the other blocks' arrivals at its barriers.
-    if constexpr (S::CLUSTER > 1)
-      for (int stage = 0; stage < S::STAGES; ++stage, ring.advance()) ring.wait_until_empty();
+    ring.drain();
   }
 
   // Runs the generated epilogue around `multiply(accumulators)`, on SLABS x 64 rows from `row` on.
-  template <int SLABS, class Fetch, class Finish, class Multiply>
+  template <int SLABS, bool INTERLEAVED, class Fetch, class Finish, class Multiply>
   DEVICE void compute(u32 tile, u32 row, u32 staging, Fetch fetch, Finish finish, Multiply multiply) const {
     Corner at = corner(tile);
-    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS>(
+    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS, INTERLEAVED, S::BY_LANES>(
         [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
         [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
         at.m + row, at.n);
-    epilogue.start();
+    if (S::FETCH_EARLY) epilogue.start();
     float accumulators[SLABS][S::GROUPS * S::COLUMNS / 2];
     multiply(accumulators);
+    if (!S::FETCH_EARLY) epilogue.start();
     if constexpr (S::SPLIT > 1) {
       sync_named(1, 128 * S::CONSUMERS);  // The ring is free once every consumer has finished.
       epilogue.template run_split<S::SPLIT>(accumulators, shared_base());

@@ -60,6 +60,11 @@ template <int STAGES, int BYTES, int CLUSTER = 1> struct Ring {
     advance();
   }
 
+  // The producer's last step: a block must outlive the other blocks' arrivals at its barriers.
+  DEVICE void drain() {
+    for (int left = CLUSTER > 1 ? STAGES : 0; left > 0; --left, advance()) wait_until_empty();
+  }
+
   // The consumer's step: gives the slot as it now is, and moves on.
   DEVICE Ring take() {
     wait_until_full();
@@ -90,6 +95,17 @@ template <class T, int N> DEVICE void pin(T (&values)[N]) {
   UNROLL for (T& value : values) pin(value);
 }
 
+// Lets COUNT consumers use the tensor cores one after another, round and round.
+template <int COUNT> struct Turns {
+  static constexpr u32 FIRST_BARRIER = 4;
+  u32 consumer;
+
+  DEVICE Turns(u32 consumer) : consumer(consumer) { if (consumer == COUNT - 1) pass(); }
+  DEVICE void wait() const { if (COUNT > 1) sync_named(FIRST_BARRIER + consumer, 256); }
+  DEVICE void pass() const { if (COUNT > 1) arrive_named(FIRST_BARRIER + (consumer + 1) % COUNT, 256); }
+  DEVICE void end() const { if (consumer == 0) wait(); }
+};
+
 // Starts a block: sets up its barriers, then runs `consume(index)` in each of the CONSUMERS
 // warpgroups, `produce()` in one thread of the next warp, and `assist()` in any further warps.
 // With REGISTERS, consumers take the last warpgroup's registers.
@@ -106,7 +122,7 @@ DEVICE void specialize_warps(Setup setup, Produce produce, Consume consume, Assi
   // The shuffle tells the compiler that all threads of a warp agree.
   int warpgroup = shuffle(thread_index() / 128, 0);
   if (warpgroup == CONSUMERS) {
-    if constexpr (REGISTERS) give_up_registers<CONSUMERS == 2 ? 40 : 32>();
+    if constexpr (REGISTERS) give_up_registers<(CONSUMERS == 2 ? 504 : 512) - CONSUMERS * REGISTERS>();
     if (is_producer) produce();
     else if (thread_index() >= 128 * CONSUMERS + 32) assist();
   } else {

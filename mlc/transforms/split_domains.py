@@ -1,0 +1,75 @@
+"""Gives rows and columns to pointwise kernels that jump around in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, expr, fused, kernel
+from mlc.dialects.expr import Expr, Size
+from mlc.dialects.indexing import Bound
+from mlc.targets.analysis import is_gathering
+
+_FEWEST_COLUMNS = 16
+
+
+@dataclass(frozen=True)
+class SplitDomains(ModulePass):
+    """Turns `n` into `m*columns + n` where an access is not contiguous.
+
+    A tile can then be contiguous along `m` for one access and along `n` for another, as a
+    transpose needs, and its rows share their index arithmetic.
+    """
+
+    name = "split-domains"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        sizes = core.Sizes(op)
+        for definition in op.ops:
+            if isinstance(definition, fused.KernelOp) and definition.schedule is None:
+                is_flat = definition.anchor is None and definition.extents["m"] == 1
+                if is_flat and (columns := _columns(definition, sizes)):
+                    _split(definition, columns)
+
+
+def _columns(definition: fused.KernelOp, sizes: core.Sizes) -> Size | None:
+    """The length of a store's rows if they have gaps, or else the first place where a load jumps."""
+    accesses = [op for op in definition.body.ops if isinstance(op, kernel.Access)]
+    jumping = [op for op in accesses if is_gathering(op.offset, sizes)]
+    total = definition.extents["n"]
+    for ops in ([op for op in accesses if not op.results], jumping) if jumping else ():
+        divisors = [divisor for op in ops for divisor in _divisors(op.offset)]
+        usable = [d for d in divisors if total % d == 0 and sizes.hint(d) >= _FEWEST_COLUMNS]
+        if usable:
+            return min(usable, key=sizes.hint)
+    return None
+
+
+def _divisors(value: Size) -> list[Size]:
+    found: list[Size] = []
+    for factors, _ in value.terms if isinstance(value, Expr) else ():
+        for atom in factors:
+            if atom.kind == "floordiv" and atom.left == expr.symbol("n"):
+                found.append(atom.right)
+            elif atom.kind != "symbol":
+                found += _divisors(atom.left)
+    return found
+
+
+def _split(definition: fused.KernelOp, columns: Size) -> None:
+    rows = definition.extents["n"] // columns
+    position = {"n": expr.index("m", rows) * columns + expr.index("n", columns)}
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Bound):
+            return Bound(moved(value.value), value.extent)
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        return expr.substitute(value, position) if isinstance(value, Expr) else value
+
+    for op in core.ops_of(definition.body):
+        for name, value in op.literals.items():
+            setattr(op, name, moved(value))
+    definition.domain = (Bound(expr.symbol("m"), rows), Bound(expr.symbol("n"), columns))
