@@ -26,7 +26,7 @@ from mlc.runtime.kernels import arch_of
 from mlc.targets import target_of
 from mlc.targets.emission import emit_files
 
-CANDIDATES = 12
+CANDIDATES = 10
 _COLD_BYTES = 100 << 20
 """Inputs rotate through this much memory, because in a model they do not wait in the cache."""
 _MOST_CALLS = 24

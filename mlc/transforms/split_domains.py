@@ -35,7 +35,7 @@ class SplitDomains(ModulePass):
 
 
 def _columns(definition: fused.KernelOp, sizes: core.Sizes) -> Size | None:
-    """The length of a store's rows if they have gaps, or else the first place where a load jumps."""
+    """The length of a store's rows if they have gaps, or else the first jump of a load."""
     accesses = [op for op in definition.body.ops if isinstance(op, kernel.Access)]
     jumping = [op for op in accesses if is_gathering(op.offset, sizes)]
     total = definition.extents["n"]

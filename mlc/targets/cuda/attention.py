@@ -104,13 +104,18 @@ class AttentionModel:
 
     def cycles(self, schedule: AttentionSchedule) -> float:
         rows, keys = schedule.tile["m"], schedule.tile["k"]
-        waves = -(-self.batches * -(-self.queries // rows) // self.multiprocessors)
-        multiply = keys * sum(_widths(self.kernel)) / 32
-        softmax = keys * (5 + len(self.attention.body.ops) / 2) + 150
-        step = max(schedule.consumers * max(multiply, softmax * 0.8), multiply * 0.6 + softmax)
-        return waves * (
-            -(-self.keys // keys) * step * (1 + 0.2 * (schedule.stages < 4 and self.keys > keys))
-            + 1200
+        consumers, cluster, steps = schedule.consumers, schedule.cluster, -(-self.keys // keys)
+        tiles = self.batches * -(-self.queries // (rows * cluster)) * cluster
+        multiply = consumers * sum(_widths(self.kernel)) / 24
+        # Fewer consumers leave more of the softmax's latencies exposed.
+        softmax = (1.6, 2.25, 3)[consumers - 1] * (6.3 + len(self.attention.body.ops) / 2)
+        step = keys * tensor_cores.soft_maximum(multiply, softmax) + 60 * consumers
+        step *= 1.2 if schedule.stages < 4 and steps > 1 else 1
+        step *= 0.985 if schedule.turns and steps > 2 else 1
+        # Sharing loads helps where the copy engine is slow: on rows that are not whole lines.
+        step *= 1 if cluster == 1 else 0.98 if _widths(self.kernel)[1] % 64 else 1.01
+        return -(-tiles // self.multiprocessors) * (
+            steps * step + 1000 + 500 * (schedule.query_stages == 1)
         )
 
 

@@ -62,6 +62,10 @@ class MatmulSchedule(TileSchedule):
         count = self.tile["m"] * self.tile["n"] * operands.groups // (128 * self.sharers)
         return 3 * count + 48 if operands.is_f32 else count
 
+    def fetches_early(self, operands: Operands) -> bool:
+        """Whether registers are left to start the epilogue's loads before the main loop."""
+        return self.accumulators(operands) <= 160
+
     def stage_bytes(self, operands: Operands) -> int:
         extent = self.tile["m"] + operands.groups * self.tile["n"]
         return extent * self.tile["k"] * operands.dtype.size
@@ -76,7 +80,7 @@ class MatmulSchedule(TileSchedule):
 
     def faults_for(self, operands: Operands) -> dict[str, bool]:
         rows, columns, groups = self.tile["m"], self.tile["n"], operands.groups
-        row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 32
+        row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 16
         is_cooperative = not self.pingpong and self.cluster == 1
         sums_fit = rows * columns * groups * 4 <= self.stages * self.stage_bytes(operands)
         may_split = is_cooperative and not self.blocks and sums_fit and self.split <= 8
@@ -145,7 +149,7 @@ def emit(file: KernelFile) -> KernelSource:
         "OVERLAP_M": rows % 8 == 0 or not operands.left_transposed,
         "OVERLAP_N": columns % 8 == 0 or (code.by_lanes and not operands.right_transposed),
         "BY_LANES": code.by_lanes,
-        "FETCH_EARLY": schedule.accumulators(operands) <= 160,
+        "FETCH_EARLY": schedule.fetches_early(operands),
         "A_TRANSPOSED": operands.left_transposed,
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],

@@ -1,13 +1,20 @@
-"""The schedules worth trying for a matmul, and a model of their time."""
+"""The schedules worth trying for a matmul, and a model of their time.
+
+The model's constants are fitted to timings of every schedule on an H100 (`docs/performance.md`).
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 from mlc.dialects import core, expr, fused, kernel, scalar
+from mlc.dialects.types import type_of
 from mlc.targets.cuda.matmul import MatmulSchedule, Operands
 from mlc.targets.cuda.source import SHARED_BYTES
+from mlc.targets.cuda.tensor_cores import soft_maximum
 
+_BYTES_PER_CYCLE = 2250
+_L2_BYTES_PER_CYCLE = 8000
 _L2_PANEL_BYTES = 12 << 20
 _MOST_STAGES = 8
 _TEAMS = (
@@ -19,7 +26,7 @@ _TEAMS = (
     (128, 2, True),
 )
 """Rows, consumers, and whether they take turns."""
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 5))
 """Blocks that share columns, and blocks that share a sum."""
 
 
@@ -42,6 +49,10 @@ class MatmulModel:
         work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
         accesses = [op for op in ops if isinstance(op, kernel.Access)]
         self.epilogue_work = work + 2 * len(accesses) + 2 * self.operands.groups
+        streams = [op for op in accesses if {"m", "n"} <= expr.symbols(op.offset)]
+        self.streamed_bytes = sum(type_of(op.buffer).dtype.size for op in streams)
+        buffers = map(type_of, definition.body.args)
+        self.bytes = sum(sizes.hint(buffer.numel) * buffer.dtype.size for buffer in buffers)
         loads = [op for op in accesses if op.results]
         # Two chunks' loads are in flight, each of one or two rows of eight elements.
         self.fetch_registers = sum(
@@ -59,7 +70,7 @@ class MatmulModel:
 
     def candidates(self) -> Iterator[MatmulSchedule]:
         operands = self.operands
-        widths = range(32, min(256 // operands.groups, max(self.columns + 63, 64)) + 1, 32)
+        widths = range(16, min(256 // operands.groups, self.columns + 63) + 1, 16)
         for (rows, consumers, pingpong), columns, (cluster, split) in product(
             _TEAMS, widths, _CLUSTERS
         ):
@@ -93,22 +104,34 @@ class MatmulModel:
             ):
                 yield schedule
 
+    def step_cycles(self, schedule: MatmulSchedule) -> float:
+        """One step of the main loop: the slowest of the tensor cores and the memory system."""
+        operands = self.operands
+        rows, width = schedule.tile["m"], operands.groups * schedule.tile["n"]
+        multiply = rows * width / 28.5
+        if operands.is_f32:  # Six products, and the splitting of the left operand.
+            multiply = 6.6 * (multiply + 0.4 * rows) + 300 * (schedule.consumers == 1)
+        active = self.tiles(schedule) * schedule.split / self.waves(schedule)
+        bytes_per_row = schedule.tile["k"] * operands.dtype.size * active
+        from_l2 = (rows + width / schedule.cluster) * bytes_per_row / _L2_BYTES_PER_CYCLE
+        # With few rows, right operands are read about once, and so come from memory.
+        from_memory = width / schedule.cluster * bytes_per_row / 5000 * min(2000 / self.rows, 1)
+        step = soft_maximum(multiply, from_l2, from_memory, 1100 / (schedule.stages - 1), 170)
+        # Sharing narrow right operands saves little, and ties two blocks together.
+        return step * (1 + (schedule.cluster - 1) * 170 / (self.columns * operands.groups + 430))
+
+    def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
+        elements = schedule.tile["m"] * schedule.tile["n"] / schedule.split
+        each = self.epilogue_work / (56 * schedule.sharers) + self.streamed_bytes / 37
+        return elements * each * (1 if schedule.fetches_early(self.operands) else 1.4)
+
     def cycles(self, schedule: MatmulSchedule) -> float:
-        rows, width = schedule.tile["m"], self.operands.groups * schedule.tile["n"]
-        waves = self.waves(schedule)
-        multiply = rows * max(width, 32 + width // 2) / 32 * (6 if self.operands.is_f32 else 1)
-        load = (
-            (rows + width / schedule.cluster) * schedule.tile["k"] * self.operands.dtype.size / 48
+        loop = -(-self.steps // schedule.split) * self.step_cycles(schedule)
+        epilogue = self.epilogue_cycles(schedule)
+        overlapped = soft_maximum(loop + epilogue / 9, (loop + epilogue) / 2)
+        later_tiles = (self.waves(schedule) - 1) * (
+            overlapped if schedule.pingpong else loop + epilogue
         )
-        main_loop = -(-self.steps // schedule.split) * max(multiply, load)
-        elements = rows * schedule.tile["n"]
-        epilogue = elements * self.epilogue_work / 128 * (1 + 0.6 / schedule.sharers) + 300
-        start = 400 * (schedule.cluster - 1) + (2800 + rows * width / 3) * (schedule.split > 1)
-        if schedule.pingpong:
-            return (
-                start
-                + main_loop
-                + epilogue
-                + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
-            )
-        return start + waves * (main_loop + epilogue)
+        sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
+        exchange = (1000 + sums / 2) * (schedule.split > 1)
+        return soft_maximum(loop + later_tiles, self.bytes / _BYTES_PER_CYCLE) + epilogue + exchange

@@ -118,3 +118,8 @@ def launch_shape(consumers: int, live_values: int, has_assistants: bool = False)
 
 def element_type(window: SSAValue) -> str:
     return type_of(window).dtype.name
+
+
+def soft_maximum(*times: float) -> float:
+    """The time of things that overlap, but not perfectly."""
+    return sum(time**4 for time in times) ** 0.25

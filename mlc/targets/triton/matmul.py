@@ -40,15 +40,22 @@ def schedules(
         )
         return waves * max(m * n * groups / 32, (m + n * groups) * 3)
 
-    depth = SWIZZLE_BYTES // type_of(matmul.operands[0]).dtype.size
-    widths = [n for n in (32, 64, 128) if is_column_major(matmul.operands[1]) or n >= depth]
+    size = type_of(matmul.operands[0]).dtype.size
+    depth = max(SWIZZLE_BYTES // size, 64)
+    widths = [
+        n for n in (32, 64, 128) if is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES
+    ]
     # fp32 also needs registers for the pieces of its operands.
-    tiles = [(m, n) for m, n in product((64, 128), widths) if m * n * groups <= 384 * depth]
+    tiles = [
+        (m, n)
+        for m, n in product((64, 128), widths)
+        if m * n * groups <= (128 * 192 if size < 4 else 64 * 96) or (m, n) == (64, widths[0])
+    ]
     found = []
     for m, n in sorted(tiles, key=cycles):
         # Two blocks share a multiprocessor, so one's epilogue overlaps the other's main loop.
-        stages = min(max(110 * 1024 // ((m + n * groups) * 128), 3), 6)
-        choices = (8, 4) if m == 128 and n * groups > 64 else (4,)
+        stages = min(max(110 * 1024 // ((m + n * groups) * depth * size), 3), 6)
+        choices = (4, 8) if m == 128 and n * groups > 64 else (4,)
         found += [TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages) for warps in choices]
     return found
 

@@ -30,7 +30,12 @@ struct Epilogue {
   decltype(fetch(0, 0)) fetched[AHEAD];
 
   DEVICE u32 row(int chunk) const { return own_row + chunk / ACROSS * 64; }
-  DEVICE u32 column(int chunk) const { return own_column + chunk % ACROSS * 32; }
+  DEVICE u32 column(int chunk) const { return own_column + chunk % ACROSS * 32 - 16 * is_idle(chunk); }
+
+  // A tile may end in the middle of a chunk. Threads past its end fetch what their neighbours do.
+  static DEVICE bool is_idle(int chunk) {
+    return COLUMNS % 32 == 16 && chunk % ACROSS == ACROSS - 1 && thread_index() & (BY_LANES ? 16 : 2);
+  }
 
   DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
     own_row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
@@ -93,7 +98,7 @@ struct Epilogue {
         read(staging, values[group], [](u32 at, auto&... to) INLINE { load_shared4(at, to...); });
         sync_warp();
       }
-      finish(row(chunk), column(chunk), fetched[ahead], values);
+      if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
     });
   }
 
@@ -113,7 +118,7 @@ struct Epilogue {
           EACH((BY_LANES ? 16 : 2), (BY_LANES ? 1 : 8)) values[group][i][j] += part[i][j];
         }
       }
-      finish(row(chunk), column(chunk), fetched[ahead], values);
+      if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
     });
     sync_cluster();  // A block must outlive the others' reads.
   }
