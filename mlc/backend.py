@@ -16,7 +16,7 @@ from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.fx import Interface, import_graph, with_literals
 from mlc.options import Options, parse_options
-from mlc.runtime.tensors import Overlaps
+from mlc.runtime.tensors import Overlaps, placements
 
 BoxedFunction = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as a list and empties it, so that backward can free what it has used."""
@@ -48,22 +48,29 @@ def compile_graph(
     with collector_paused():
         compiler = partial(_compile_aten, settings)
         compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
-    if not (written := torch_hooks.written_positions(len(inputs))):
+    written = torch_hooks.written_positions(len(inputs))
+    if written == []:
         return compiled
 
     # Tracing builds in how written inputs share memory with others, and Dynamo has no guard on it.
-    overlaps = Overlaps(inputs, written)
-    sizes = [position for position, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]
-    traced = overlaps.find(inputs, key=["traced"])
+    sharing = placements if written is None else _overlaps_of(inputs, written)
+    traced = sharing(inputs)
     fall_back = cache(partial(_fall_back, settings, module))
 
     def run(*arguments: Any) -> Any:
-        if overlaps.find(arguments, [arguments[position] for position in sizes]) == traced:
+        if sharing(arguments) == traced:
             return compiled(*arguments)
         reason = "an input that it writes overlaps others differently than when it was compiled"
         return fall_back(reason)(*arguments)
 
     return run
+
+
+def _overlaps_of(inputs: Sequence[Any], written: list[int]) -> Callable[[Sequence[Any]], object]:
+    overlaps = Overlaps(inputs, written)
+    sizes = [position for position, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]
+    # As text, because comparing an example's symbolic size with a number would add a guard.
+    return lambda arguments: overlaps.find(arguments, [str(arguments[i]) for i in sizes])
 
 
 def _fall_back(options: Options, module: fx.GraphModule, reason: str) -> Callable[..., Any]:

@@ -107,6 +107,7 @@ def integer_arithmetic():
             a | b,
             a ^ b,
             ~a,
+            ~u,
             -a,
             a.abs(),
             u + u,

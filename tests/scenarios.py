@@ -568,8 +568,8 @@ def overlap_moves_between_calls(compile, device):
 
     random = Random(44, device)
     run, line = compile(bump), random.randn(16)
-    pairs = [(line[:8], line[4:12]), (line[:8], line[2:10]), (line[:8], line[8:])]
-    return [(run(*pair), line.clone()) for pair in pairs]
+    starts = [(0, 4), (0, 4), (1, 5), (0, 2), (0, 8)]
+    return [(run(line[a : a + 8], line[b : b + 8]), line.clone()) for a, b in starts]
 
 
 @scenario()

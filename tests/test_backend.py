@@ -179,6 +179,19 @@ def test_strict_refuses_an_overlap_that_was_not_compiled_for(device):
     assert torch.equal(line, before)
 
 
+def test_an_overlap_that_stays_the_same_stays_compiled(device, caplog):
+    def bump(a, b):
+        return a.add_(1) + b
+
+    run = mlc.compile(bump)
+    for _ in range(2):
+        ours = randn(16, device=device)
+        eager = ours.clone()
+        results = run(ours[:8], ours[4:12]), bump(eager[:8], eager[4:12])
+        torch.testing.assert_close((results[0], ours), (results[1], eager))
+    assert "whole graph" not in caplog.text
+
+
 # Inputs
 
 

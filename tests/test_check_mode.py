@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import randn
 
 import mlc
+from mlc import pipeline
 from mlc.errors import KernelError
 from mlc.runtime.executable import Executable
 from tests.support import half
@@ -18,8 +19,8 @@ def long_rows():
 
 
 def linear():
-    """Its sum is long enough for each slot of the ring to be filled again."""
-    return F.linear, (randn(4224, 1024, dtype=half), randn(64, 1024, dtype=half))
+    """On two multiprocessors, each block reuses its ring's slots and its staging memory."""
+    return F.linear, (randn(256, 1024, dtype=half), randn(256, 1024, dtype=half))
 
 
 def ragged_pointwise():
@@ -68,6 +69,12 @@ FAULTS = {
 }
 
 
+def emit(model, args):
+    program = mlc.lower(model, args)
+    pipeline.configure(program.module, multiprocessors=2)
+    return program.emit()
+
+
 def run(files, args):
     (result,) = Executable(files).main(torch.device("cpu"), *args)
     return result
@@ -76,16 +83,14 @@ def run(files, args):
 @pytest.mark.parametrize("make", [long_rows, linear, ragged_pointwise])
 def test_the_unedited_kernels_pass(make):
     model, args = make()
-    torch.testing.assert_close(
-        run(mlc.lower(model, args).emit(), args), model(*args), rtol=2e-3, atol=2e-3
-    )
+    torch.testing.assert_close(run(emit(model, args), args), model(*args), rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(fault):
     make, file_name, pattern, replacement, message = FAULTS[fault]
     model, args = make()
-    files = mlc.lower(model, args).emit()
+    files = emit(model, args)
     (name,) = (name for name in files if re.fullmatch(file_name, name))
     files[name], count = re.subn(pattern, replacement, files[name])
     assert count, f"{name} has no {pattern}"

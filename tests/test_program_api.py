@@ -117,6 +117,13 @@ def test_arguments_and_results_keep_their_structure():
         program.evaluate(pair, {"a": a, "c": b}, 2)
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_convolutions_result_has_eagers_strides(rank, device):
+    image = randn(2, *[6] * rank, 8, device=device).movedim(-1, 1)
+    model = (nn.Conv2d if rank == 2 else nn.Conv3d)(8, 16, 3, device=device)
+    check(mlc.lower(model, (image,)).evaluate, model, (image,), device)
+
+
 def test_an_exported_program_is_accepted():
     model, args = small_model()
     check(mlc.lower(torch.export.export(model, args)).evaluate, model, args)

@@ -17,7 +17,7 @@ from mlc.errors import UnsupportedError
 from mlc.importers.assumptions import exclude_unsafe_sizes
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.fx import Imported, Interface, import_graph
-from mlc.importers.torch_hooks import decompositions
+from mlc.importers.torch_hooks import decompositions, eager_convolution_layouts
 
 
 @dataclass
@@ -57,12 +57,12 @@ def export(model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any) 
         names = list(inspect.signature(model).parameters)[: len(args)] if is_named else ()
         by_position = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
         model, dynamic_shapes = _Function(model), by_position and (tuple(by_position),)
-    with torch.no_grad():
+    with torch.no_grad(), eager_convolution_layouts():
         return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
 
 
 def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
-    with torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), eager_convolution_layouts(), warnings.catch_warnings():
         # PyTorch's own copying of the program sets this off.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         program = program.run_decompositions(

@@ -157,7 +157,7 @@ class _Importer:
             claims = (source.meta.get("val") for source in node.all_input_nodes)
             self.claims += [claim.node.expr for claim in claims if isinstance(claim, torch.SymBool)]
         if isinstance(example, torch.SymBool | bool) or _is_shape_check(node):
-            return None  # Guards, claims and the signature enforce what these assert.
+            return example  # Guards, claims and the signature enforce what these assert.
         if node.target is aten.copy_.default:
             return self.assign(*node.args[:2])
         if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
@@ -305,7 +305,7 @@ class _Importer:
 
     def result(self, node: fx.Node) -> SSAValue:
         value = self.values[node]
-        if isinstance(value, int | Expr):
+        if isinstance(value, int | Expr) and not isinstance(value, bool):
             return self.build.add(core.SizeOp((), SizeType(value))).result
         if not isinstance(value, SSAValue):
             raise UnsupportedError("the graph returns a Python float or boolean")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -55,6 +56,32 @@ def attention_kept_whole() -> Iterator[None]:
         _SDPA._dispatch_cache.clear()
 
 
+@contextmanager
+def eager_convolution_layouts() -> Iterator[None]:
+    """`torch.export` turns cuDNN and oneDNN off, which changes the strides of a convolution."""
+    switches = ("_cudnn_enabled", "_mkldnn_enabled")
+    select = torch._C._select_conv_backend
+
+    def read() -> list[bool]:
+        return [getattr(torch._C, f"_get{switch}")() for switch in switches]
+
+    def write(values: list[bool]) -> None:
+        for switch, value in zip(switches, values):
+            getattr(torch._C, f"_set{switch}")(value)
+
+    def select_as_eager(*args: Any, **kwargs: Any) -> Any:
+        while_tracing = read()
+        write(eager)
+        try:
+            return select(*args, **kwargs)
+        finally:
+            write(while_tracing)
+
+    eager = read()
+    with patch.object(torch._C, "_select_conv_backend", select_as_eager):
+        yield
+
+
 def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
     table = dict(core_aten_decompositions()) if base is None else base
@@ -103,12 +130,14 @@ def _metadata() -> Any:
     return context and context.fw_metadata
 
 
-def written_positions(count: int) -> list[int]:
-    """Which of the `count` inputs the graph that `trace_aten` has just traced may write."""
+def written_positions(count: int) -> list[int] | None:
+    """Which of the `count` inputs the graph that `trace_aten` has just traced may write.
+
+    Gives `None` if tracing has merged overlapping inputs into the tensor that they are views of.
+    """
     inputs = metadata.input_info if (metadata := _metadata()) else []
     written = [position for position, given in enumerate(inputs) if given.mutates_data]
-    # Inputs that share memory are merged, after which the positions are not the caller's.
-    return list(range(count)) if written and len(inputs) != count else written
+    return None if written and len(inputs) != count else written
 
 
 def weight_positions(graph: fx.Graph) -> dict[int, str]:

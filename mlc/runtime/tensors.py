@@ -31,6 +31,23 @@ def restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return copy
 
 
+def _has_memory(x: Any) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+
+
+def placements(arguments: Sequence[Any]) -> list[object]:
+    """For each tensor: which storage it lies in, where, and in what it is a view of."""
+    storages: dict[int, int] = {}
+
+    def placement(tensor: Tensor) -> object:
+        storage, base = tensor.untyped_storage(), tensor if tensor._base is None else tensor._base
+        number = storages.setdefault(storage.data_ptr(), len(storages))
+        layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (tensor, base)]
+        return number, storage.nbytes(), layouts
+
+    return [placement(x) for x in arguments if _has_memory(x)]
+
+
 class Overlaps:
     """Finds the arguments whose memory reaches into that of a written one.
 
@@ -38,11 +55,7 @@ class Overlaps:
     """
 
     def __init__(self, examples: Sequence[Any], written: Sequence[int]) -> None:
-        self._tensors = [
-            position
-            for position, x in enumerate(examples)
-            if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
-        ]
+        self._tensors = [position for position, x in enumerate(examples) if _has_memory(x)]
         self._written = np.flatnonzero(np.isin(self._tensors, written))
         self._last: tuple[object, list[int], Any, list[tuple[int, int, int]]] = (None, [], None, [])
 

@@ -76,6 +76,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
         return (
             f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"
         )  # `-x` is `0 - x`.
+    if function == "bitwise_not" and compute is DType.u8:
+        return f"{operands[0]} ^ 255"  # The interpreter overflows on an unsigned `~`.
     if function == "bitwise_not":
         return f"{operands[0]} == 0" if compute is DType.i1 else f"~{operands[0]}"
     library = (
