@@ -45,9 +45,14 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(options or {}, mode)
-    with collector_paused():
-        compiler = partial(_compile_aten, settings)
-        compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+    compiler = partial(_compile_aten, settings)
+    try:
+        with collector_paused():
+            compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+    except UnsupportedError as error:
+        if settings.strict:
+            raise
+        return _fall_back(settings, module, str(error))
     written = torch_hooks.written_positions(len(inputs))
     if written == []:
         return compiled

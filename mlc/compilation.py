@@ -52,7 +52,9 @@ class Report:
 
 def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
     """Records in the module all that passes may depend on. For the CPU, it describes an H100."""
-    pipeline.configure(module, target=options.target, autotune=options.autotune)
+    pipeline.configure(
+        module, target=options.target, autotune=options.autotune, precision=options.precision
+    )
     if device.type == "cuda":
         pipeline.configure(
             module,

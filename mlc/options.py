@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from mlc.dialects.core import PRECISIONS
 from mlc.errors import OptionError, unknown_name
 from mlc.targets import load_target
 
@@ -15,7 +16,6 @@ MODES = {
     "max-autotune-no-cudagraphs": True,
 }
 """The modes of `torch.compile`, and whether each sets `autotune`."""
-PRECISIONS = ("native", "fp8")
 
 
 @dataclass(frozen=True)

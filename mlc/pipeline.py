@@ -23,6 +23,7 @@ from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
 from mlc.transforms.lower_convolutions import LowerConvolutions
 from mlc.transforms.plan_memory import PlanMemory
+from mlc.transforms.quantize import Quantize
 from mlc.transforms.raise_attention import RaiseAttention
 from mlc.transforms.schedule import Schedule
 from mlc.transforms.simplify import Simplify
@@ -36,6 +37,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Simplify,
         RaiseAttention,
         LowerConvolutions,
+        Quantize,
         Legalize,
         SplitReductions,
         Simplify,

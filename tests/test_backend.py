@@ -276,3 +276,21 @@ def test_the_debug_level_must_be_a_number(monkeypatch):
     monkeypatch.setenv("MLC_DEBUG", "loud")
     with pytest.raises(OptionError, match="MLC_DEBUG must be a number"):
         mlc.lower(torch.sin, (randn(3),), "fused")
+
+
+def test_a_write_through_unfold_spares_what_the_windows_miss(device):
+    def double_windows(x):
+        y = x + 1
+        y.unfold(0, 2, 3).mul_(2)
+        return y
+
+    x = torch.arange(10.0, device=device)
+    assert mlc.compile(double_windows)(x).tolist() == [2, 4, 3, 8, 10, 6, 14, 16, 9, 10]
+    with pytest.raises(mlc.MlcError, match="unfold"):
+        mlc.lower(double_windows, (x,))
+
+
+def test_the_gradient_of_unfold_still_compiles(device):
+    x = torch.arange(10.0, device=device, requires_grad=True)
+    mlc.compile(lambda x: x.unfold(0, 3, 2).sum())(x).backward()
+    assert x.grad.tolist() == [1, 1, 2, 1, 2, 1, 2, 1, 1, 0]

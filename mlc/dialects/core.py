@@ -20,6 +20,8 @@ from mlc.dialects.op import Op, Property, parse_argument, print_argument, print_
 from mlc.dialects.types import DType, SizeType, TensorType, type_of
 from mlc.errors import InvalidIRError, unknown_name
 
+PRECISIONS = ("native", "fp8")
+
 
 class ConfigOp(Op):
     """The target, the GPU and the numeric switches that the module is compiled for."""
@@ -31,11 +33,13 @@ class ConfigOp(Op):
     arch = Property[int](90)
     multiprocessors = Property[int](132)
     allow_tf32 = Property[bool](False)
+    precision = Property[str]("native")
     autotune = Property[bool](False)
     """Whether schedules are timed, if the module is lowered where there is a GPU."""
 
     def check(self) -> None:
         require(self.multiprocessors > 0, "needs at least one multiprocessor")
+        require(self.precision in PRECISIONS, unknown_name("precision", self.precision, PRECISIONS))
 
 
 class SymbolOp(Op):

@@ -28,6 +28,7 @@ class DType(Enum):
     i16 = ("int16", 2)
     i32 = ("int32", 4)
     i64 = ("int64", 8)
+    f8 = ("float8_e4m3fn", 1)
     f16 = ("float16", 2)
     bf16 = ("bfloat16", 2)
     f32 = ("float32", 4)
@@ -38,11 +39,12 @@ class DType(Enum):
         self.size = size
         self.is_float = "float" in torch_name
         self.is_half = self.is_float and size == 2
+        self.is_narrow = self.is_float and size < 4
 
     @property
     def widened(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        return DType.f32 if self.is_half else self
+        return DType.f32 if self.is_narrow else self
 
     @property
     def extremes(self) -> tuple[float, float]:
@@ -63,6 +65,9 @@ class DType(Enum):
             return (int(value) - low) % (high - low + 1) + low
         if self is DType.f64 or value == 0 or not math.isfinite(value):
             return float(value)
+        if self is DType.f8:  # It has no infinity.
+            unit = 2.0 ** (max(math.frexp(value)[1], -5) - 4)
+            return math.copysign(min(abs(round(value / unit)) * unit, 448.0), value)
         digits, top = {DType.f16: (11, 16), DType.bf16: (8, 128), DType.f32: (24, 128)}[self]
         unit = 2.0 ** (max(math.frexp(value)[1], 3 - top) - digits)
         rounded = abs(round(value / unit)) * unit

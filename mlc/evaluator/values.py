@@ -63,7 +63,9 @@ def elementwise(op: Op, values: Values, names: Names) -> Tensor:
     assert isinstance(op, core.MapOp), op.name
     operands = [values[operand] for operand in op.operands]
     if op.function == "cast":
-        return operands[0].to(dtype)
+        return (operands[0].clamp(-448, 448) if op.type.dtype is DType.f8 else operands[0]).to(
+            dtype
+        )
     first = op.function == "where"
     operands[first:] = [operand.to(torch_dtype(op.compute_type)) for operand in operands[first:]]
     if op.function in ("floor_divide", "remainder", "fmod") and not op.compute_type.is_float:
@@ -87,7 +89,7 @@ def reduce(op: graph.Reduction, terms: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.float() if tensor.element_size() < 4 else tensor
 
 
 def attention(

@@ -13,7 +13,10 @@ from mlc.dialects.expr import Size
 from mlc.dialects.types import DType, TensorType, tensor
 from mlc.errors import UnsupportedError
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.torch_name): dtype for dtype in DType}
+# The cast to f8 saturates in the IR, and does not in PyTorch.
+DTYPES: dict[torch.dtype, DType] = {
+    getattr(torch, t.torch_name): t for t in DType if t is not DType.f8
+}
 
 _OPERATORS = {
     "Add": lambda a, b: a + b,

@@ -8,8 +8,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._guards import TracingContext
+
+from mlc.errors import UnsupportedError
 
 _aten: Any = torch.ops.aten
 _SDPA = _aten.scaled_dot_product_attention.default
@@ -82,6 +84,13 @@ def eager_convolution_layouts() -> Iterator[None]:
         yield
 
 
+def _unfold_backward(*args: Any) -> Any:
+    """Tracing also uses this to write through an `unfold` view, and then zeroes what it misses."""
+    if torch._C._current_graph_task_id() == -1:
+        raise UnsupportedError("it writes through an unfold view")
+    return decomposition_table[_aten.unfold_backward.default](*args)
+
+
 def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
     table = dict(core_aten_decompositions()) if base is None else base
@@ -90,6 +99,7 @@ def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
         " _native_batch_norm_legit_functional _adaptive_avg_pool2d"
     )
     table.update(get_decompositions([getattr(_aten, name) for name in extra.split()]))
+    table[_aten.unfold_backward.default] = _unfold_backward
     # Decomposing this forward while its backward stays whole gives wrong gradients.
     for operator in (*lowered, _aten._scaled_dot_product_flash_attention_for_cpu.default):
         if operator in table:

@@ -1,6 +1,6 @@
 """Runs emitted Triton on CPU tensors, in Triton's interpreter.
 
-The interpreter lacks libdevice, rounds bf16 wrongly and reduces one element at a time, so those
+The interpreter lacks libdevice, rounds bf16 and FP8 wrongly and reduces one element at a time, so those
 parts are replaced while a kernel runs.
 """
 
@@ -29,6 +29,11 @@ interpreter: Any = import_module("triton.runtime.interpreter")
 _libdevice = import_module("triton.language.extra.libdevice")
 _gdc = import_module("triton.language.extra.cuda.gdc")
 _Descriptor: Any = import_module("triton.tools.tensor_descriptor").TensorDescriptor
+_NARROW = {
+    tl.bfloat16: (torch.bfloat16, torch.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+}
+"""The types that the interpreter holds as bits: PyTorch's name for each, and for its bits."""
 
 _running = threading.Lock()
 """The interpreter patches Triton's modules."""
@@ -63,11 +68,10 @@ def _argument(value: Tensor | TensorMap[Tensor] | int, kind: str) -> Any:
 
 
 def _widened(handle: Any) -> Any:
-    if handle.dtype.scalar != tl.bfloat16:
+    if handle.dtype.scalar not in _NARROW:
         return handle
-    return interpreter.TensorHandle(
-        (handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32
-    )
+    values = torch.tensor(handle.data, device="cpu").view(_NARROW[handle.dtype.scalar][0])
+    return interpreter.TensorHandle(values.float().numpy(), tl.float32)
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:
@@ -96,10 +100,11 @@ def _repaired() -> Iterator[None]:
     cast, dot = builder.cast_impl, builder.create_dot
 
     def exact_cast(source: Any, kind: Any) -> Any:
-        if kind.scalar != tl.bfloat16:
+        if kind.scalar not in _NARROW:
             return cast(_widened(source), kind)
-        values = torch.tensor(cast(source, tl.float32).data, device="cpu").bfloat16()
-        return interpreter.TensorHandle(values.view(torch.uint16).numpy(), tl.bfloat16)
+        dtype, bits = _NARROW[kind.scalar]
+        values = torch.tensor(cast(source, tl.float32).data, device="cpu").to(dtype)
+        return interpreter.TensorHandle(values.view(bits).numpy(), kind.scalar)
 
     def call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
         known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
@@ -112,6 +117,7 @@ def _repaired() -> Iterator[None]:
             dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
         ),
         (builder, "cast_impl", exact_cast),
+        (builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind)),
         (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
         (builder, "create_assert", _assert),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),

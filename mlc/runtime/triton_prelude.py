@@ -3,7 +3,7 @@
 # Triton reads annotations as types of its own, and branches on dtypes while it compiles.
 # ruff: noqa: ANN001, ANN201, ANN202
 # pyright: basic, reportAttributeAccessIssue=false, reportOperatorIssue=false
-# pyright: reportOptionalOperand=false
+# pyright: reportOptionalOperand=false, reportGeneralTypeIssues=false
 
 import triton
 import triton.language as tl
@@ -139,6 +139,20 @@ def gelu(x):
 
 
 @triton.jit
+def gelu_for_halves(x):
+    """With the polynomial that the CUDA target's `scalar.cuh` explains."""
+    a = tl.abs(x)
+    p = tl.fma(a, -1.4898567e-06, 5.57753871e-05)
+    p = tl.fma(p, a, -0.000892270964)
+    p = tl.fma(p, a, 0.00838394358)
+    p = tl.fma(p, a, -0.053753322)
+    p = tl.fma(p, a, -0.458632489)
+    p = tl.fma(p, a, -1.15119512)
+    tail = tl.exp2(tl.fma(p, a, -1.0))
+    return x * tl.where(x > 0, 1 - tail, tail)
+
+
+@triton.jit
 def softmax_step(scores, top, total):
     """One block of an online softmax: its weights, the factor for earlier ones, the new state."""
     peak = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
@@ -146,3 +160,21 @@ def softmax_step(scores, top, total):
     weights = tl.exp2((scores - shift) * 1.4426950408889634)
     shrink = tl.exp2((top - shift) * 1.4426950408889634)
     return weights, shrink, peak, total * shrink + tl.sum(weights, 1, keep_dims=True)
+
+
+@triton.jit
+def _pieces(x):
+    """Three bf16 that add up to `x`. The first is cut off, so that it cannot overflow."""
+    first = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    second = (x - first).to(tl.bfloat16)
+    return first.to(tl.bfloat16), second, (x - first - second.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot_f32(a, b, total):
+    """`total + a @ b` at fp32's accuracy, by the method of the CUDA target's `matmul_f32.cuh`."""
+    a0, a1, a2 = _pieces(a)
+    b0, b1, b2 = _pieces(b)
+    small = tl.dot(a0, b1, tl.dot(a1, b0, tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))))
+    leading = tl.dot(a0, b0)
+    return total + tl.where(small == small, leading + small, leading)

@@ -121,9 +121,11 @@ def next_power_of_two(value: int) -> int:
 
 
 def needs_rounding(op: Op) -> bool:
-    """Whether a result that is computed in fp32 must be rounded to its half type in registers."""
+    """Whether a result that is computed in fp32 must be rounded to its narrow type in registers."""
     dtype = op.type.dtype
-    if not dtype.is_half or all(isinstance(use.operation, kernel.Store) for use in op.result.uses):
+    if not dtype.is_narrow or all(
+        isinstance(use.operation, kernel.Store) for use in op.result.uses
+    ):
         return False  # A store rounds by itself.
     if isinstance(op, core.MapOp) and op.function in (
         "cast",

@@ -25,6 +25,8 @@ class HopperTarget(Target):
             return False
         if dtype is DType.f32:  # The vendor has the kernels for TF32.
             return isinstance(op, graph.MatmulOp) and not self.config.allow_tf32
+        if dtype is DType.f8:
+            return isinstance(op, graph.MatmulOp)
         if not dtype.is_half:
             return False
         heads = [operand.shape[-1] for operand in operands if isinstance(op, graph.AttentionOp)]

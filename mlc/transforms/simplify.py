@@ -1,4 +1,4 @@
-"""Folds that never change a value, apart from one noted division."""
+"""Folds that never change a value, apart from divisions that give half precision."""
 
 import math
 import operator
@@ -43,7 +43,7 @@ def simplified(op: Op, build: Builder) -> SSAValue | None:
         case graph.PadOp() | graph.GatherOp():
             return _as_view(op, build)
         case core.MapOp():
-            for fold in (_cast, _skip_widening, _indices, _identities, _narrow):
+            for fold in (_cast, _skip_widening, _indices, _identities, _reciprocal, _narrow):
                 if (value := fold(op, build)) is not None:
                     return value
         case graph.ReduceOp():
@@ -177,6 +177,18 @@ def _identities(op: core.MapOp, build: Builder) -> SSAValue | None:
         case _:
             return None
     return build.expand(build.cast(kept, op.type.dtype), op.type.shape)
+
+
+def _reciprocal(op: core.MapOp, build: Builder) -> SSAValue | None:
+    """Divides once for many elements. An f16's reciprocal is never too small or large for fp32."""
+    if op.function != "div" or op.type.dtype is not DType.f16:
+        return None
+    dividend, divisor = op.operands
+    if type_of(divisor).dtype is not DType.f16 or type_of(divisor).numel == op.type.numel:
+        return None
+    return build.expand(
+        build.map("mul", dividend, build.map("div", 1, divisor), dtype=DType.f16), op.type.shape
+    )
 
 
 def _narrow(op: core.MapOp, build: Builder) -> SSAValue | None:

@@ -19,12 +19,15 @@ namespace mlc {
 
 namespace emulator {
 
+enum class Kind { F8, F16, BF16 };
+
 struct Product {
   float* d;
   const u32* a_registers;
   u64 a, b;
   int width;
-  bool is_bf16, a_transposed, b_transposed, accumulate;
+  Kind kind;
+  bool a_transposed, b_transposed, accumulate;
 };
 
 [[noreturn]] void fail(const char* message);
@@ -69,6 +72,7 @@ void fence_for_async_reads();
 void wgmma_fence();
 void wgmma_commit();
 float f16_to_float(u16 bits);
+u32 pack_f8(float low, float high);
 
 inline u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_index() % 32 ^ mask); }
 inline u32 upper_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000u); }
@@ -133,12 +137,14 @@ inline void tma_load_pixels(u32 destination, const TensorMap* map, u32 barrier, 
 }
 
 template <class T, int N, bool A_TRANSPOSED, bool B_TRANSPOSED> struct Wgmma {
+  using Kind = emulator::Kind;
+  static constexpr Kind KIND = is_same<T, f8> ? Kind::F8 : is_same<T, f16> ? Kind::F16 : Kind::BF16;
   static_assert(N % 8 == 0 && N <= 256);
   static void run(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
-    emulator::start_product({d, nullptr, a, b, N, is_same<T, bf16>, A_TRANSPOSED, B_TRANSPOSED, accumulate});
+    emulator::start_product({d, nullptr, a, b, N, KIND, A_TRANSPOSED, B_TRANSPOSED, accumulate});
   }
   static void run(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {
-    emulator::start_product({d, a, 0, b, N, is_same<T, bf16>, false, B_TRANSPOSED, accumulate});
+    emulator::start_product({d, a, 0, b, N, KIND, false, B_TRANSPOSED, accumulate});
   }
 };
 

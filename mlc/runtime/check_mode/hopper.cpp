@@ -57,43 +57,56 @@ template <class Visit> void for_rows_inside(const MapFields& map, const int* at,
   }
 }
 
-float half_to_float(u16 bits, bool is_bf16) {
-  return is_bf16 ? bit_cast<float>(u32(bits) << 16) : f16_to_float(bits);
+float to_float(u16 bits, Kind kind) {
+  if (kind != Kind::F8) return kind == Kind::BF16 ? bit_cast<float>(u32(bits) << 16) : f16_to_float(bits);
+  return (bits & 0x7f) == 0x7f ? NAN : f16_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
 }
 
-// Reads `count` x 16 elements through a matrix descriptor into `out[k][count]`.
-void read_operand(u64 descriptor, int count, bool transposed, bool is_bf16, bool is_left, float (*out)[256]) {
+u32 float_to_f8(float value) {
+  float size = std::fmin(std::fabs(value), 448.0f);
+  u32 bits = bit_cast<u32>(size), sign = std::signbit(value) << 7;
+  if (value != value) return 0x7f;
+  if (size < 0x1p-6f) return sign | u32(std::nearbyint(size * 0x1p9f));
+  return sign | (bits - 0x3c000000 + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
+
+int depth_of(Kind kind) { return kind == Kind::F8 ? 32 : 16; }
+
+// Reads `count` x 32 bytes through a matrix descriptor into `out[k][count]`.
+void read_operand(u64 descriptor, int count, bool transposed, Kind kind, bool is_left, float (*out)[256]) {
   Block& block = *current->block;
   u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   u32 stride = (descriptor >> 32 & 0x3fff) * 16;
   if (descriptor >> 62 != 1) fail("a matrix descriptor does not use the 128-byte swizzle");
-  for (int k = 0; k < 16; ++k) {
+  int bytes = 32 / depth_of(kind);
+  for (int k = 0; k < depth_of(kind); ++k) {
     for (int i = 0; i < count; ++i) {
       u32 address = start + (transposed ? i / 64 * leading + i % 64 * 2 + k / 8 * stride + k % 8 * ROW_BYTES
-                                        : i / 8 * stride + i % 8 * ROW_BYTES + k * 2);
+                                        : i / 8 * stride + i % 8 * ROW_BYTES + k * bytes);
       if (address / ROW_BYTES >= block.rows.size()) fail("the tensor cores read outside shared memory");
       // A short left operand leaves rows unwritten. They read as NaN.
       if (Row row = block.rows[address / ROW_BYTES]; row != Row::LANDED && !(is_left && row == Row::UNWRITTEN))
         fail("race: the tensor cores read shared memory that is not yet written and fenced");
-      out[k][i] = half_to_float(*(u16*)&block.shared[swizzled(address)], is_bf16);
+      const u8* element = &block.shared[swizzled(address)];
+      out[k][i] = to_float(bytes == 1 ? *element : *(const u16*)element, kind);
     }
   }
 }
 
 void multiply(const QueuedProduct& product) {
   const Product& shape = product.shape;
-  static float a[16][256], b[16][256];
-  read_operand(shape.b, shape.width, shape.b_transposed, shape.is_bf16, false, b);
-  if (!shape.a_registers) read_operand(shape.a, 64, shape.a_transposed, shape.is_bf16, true, a);
+  static float a[32][256], b[32][256];
+  read_operand(shape.b, shape.width, shape.b_transposed, shape.kind, false, b);
+  if (!shape.a_registers) read_operand(shape.a, 64, shape.a_transposed, shape.kind, true, a);
   // A thread has rows r and r + 8 of its warp's 16, and a pair of every eight columns.
   for (int row = 0; row < 64; ++row) {
     int first_thread = row / 16 * 32 + row % 8 * 4, lower = row / 8 % 2;
     float sums[256];
     std::memset(sums, 0, shape.width * sizeof(float));
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < depth_of(shape.kind); ++k) {
       float left = a[k][row];
       if (shape.a_registers)
-        left = half_to_float(product.a[first_thread + k % 8 / 2][k / 8 * 2 + lower] >> k % 2 * 16, shape.is_bf16);
+        left = to_float(product.a[first_thread + k % 8 / 2][k / 8 * 2 + lower] >> k % 2 * 16, shape.kind);
       for (int n = 0; n < shape.width; ++n) sums[n] += left * b[k][n];
     }
     for (int quad = 0; quad < 4; ++quad) {
@@ -187,6 +200,8 @@ float f16_to_float(u16 bits) {
   if (size < 0x400) return bit_cast<float>(sign | bit_cast<u32>(size * 0x1p-24f));
   return bit_cast<float>(sign | ((size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000)));
 }
+
+u32 pack_f8(float low, float high) { return float_to_f8(low) | float_to_f8(high) << 8; }
 
 void barrier_init(u32 barrier, u32 arrivals) {
   access_shared(barrier, 8, true);

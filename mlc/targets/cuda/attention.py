@@ -24,6 +24,8 @@ class AttentionSchedule(TileSchedule):
     query_stages: int = 1
     turns: bool = False
     cluster: int = 1
+    resident: int = 1
+    """How many blocks share a multiprocessor."""
 
     @property
     def consumers(self) -> int:
@@ -53,9 +55,13 @@ class AttentionSchedule(TileSchedule):
             > (136 if self.consumers == 3 else 200),
             "stages must be at least 2, and query_stages at least 1": self.stages < 2
             or self.query_stages < 1,
-            "the stages do not fit in shared memory": self.shared_bytes(kernel) > SHARED_BYTES,
+            "the stages do not fit in shared memory": self.resident
+            * (self.shared_bytes(kernel) + 1024)
+            > SHARED_BYTES + 1024,
             "cluster must be 1 or 2, and divide blocks": self.cluster > 2
             or self.blocks % self.cluster != 0,
+            "only blocks of 64 rows can share a multiprocessor": self.resident > 1
+            and self.consumers > 1,
             "turns need more than one consumer": self.turns and self.consumers == 1,
         }
 
@@ -101,11 +107,21 @@ class AttentionModel:
                 if fits and not any(schedule.faults(self.kernel).values()):
                     yield schedule
                     break
+        # With few keys, independent blocks hide one another's start and end.
+        for keys, resident in product((128, 64), (2, 3)) if self.keys <= 256 else ():
+            tile = {"m": 64, "n": columns, "k": keys}
+            blocks = resident * self.multiprocessors
+            schedule = AttentionSchedule(tile, 256 // keys, blocks, resident=resident)
+            fits = schedule.live_values(self.kernel) <= (140, 84)[resident - 2]
+            if fits and not any(schedule.faults(self.kernel).values()):
+                yield schedule
 
     def cycles(self, schedule: AttentionSchedule) -> float:
         rows, keys = schedule.tile["m"], schedule.tile["k"]
-        consumers, cluster, steps = schedule.consumers, schedule.cluster, -(-self.keys // keys)
+        cluster, steps = schedule.cluster, -(-self.keys // keys)
         tiles = self.batches * -(-self.queries // (rows * cluster)) * cluster
+        together = min(schedule.resident, -(-tiles // self.multiprocessors))
+        consumers = schedule.consumers * together
         multiply = consumers * sum(_widths(self.kernel)) / 24
         # Fewer consumers leave more of the softmax's latencies exposed.
         softmax = (1.6, 2.25, 3)[consumers - 1] * (6.3 + len(self.attention.body.ops) / 2)
@@ -114,9 +130,8 @@ class AttentionModel:
         step *= 0.985 if schedule.turns and steps > 2 else 1
         # Sharing loads helps where the copy engine is slow: on rows that are not whole lines.
         step *= 1 if cluster == 1 else 0.98 if _widths(self.kernel)[1] % 64 else 1.01
-        return -(-tiles // self.multiprocessors) * (
-            steps * step + 1000 + 500 * (schedule.query_stages == 1)
-        )
+        ends = (1000 + 500 * (schedule.query_stages == 1)) / together
+        return -(-tiles // (self.multiprocessors * together)) * (steps * step + ends)
 
 
 def schedules(
@@ -171,5 +186,6 @@ def emit(file: KernelFile) -> KernelSource:
         ],
         threads=launch["threads"],
         cluster=schedule.cluster,
+        resident_blocks=schedule.resident,
         shared_bytes=schedule.shared_bytes(file.kernel),
     )

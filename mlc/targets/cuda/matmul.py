@@ -89,6 +89,8 @@ class MatmulSchedule(TileSchedule):
                 {*map(is_column_major, operands.rights)}
             )
             == 1,
+            "FP8 operands must be contiguous along the depth": operands.dtype is not DType.f8
+            or not (operands.left_transposed or operands.right_transposed),
             "there are at most 3 consumers": self.consumers <= 3,
             "pingpong takes 2 consumers": self.consumers == 2 or not self.pingpong,
             f"tile.m must be a multiple of {row_unit}, up to 256": rows % row_unit == 0

@@ -26,7 +26,7 @@ _TEAMS = (
     (128, 2, True),
 )
 """Rows, consumers, and whether they take turns."""
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 5))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4))
 """Blocks that share columns, and blocks that share a sum."""
 
 
@@ -64,9 +64,11 @@ class MatmulModel:
         return self.batches * down * -(-self.columns // schedule.tile["n"])
 
     def waves(self, schedule: MatmulSchedule) -> int:
-        # A cluster must lie in one group of multiprocessors, so large ones leave some idle.
-        usable = self.multiprocessors if schedule.split <= 2 else self.multiprocessors * 10 // 11
-        return -(-self.tiles(schedule) // max(usable // schedule.split, 1))
+        # A cluster takes pairs of multiprocessors from one group, so large ones leave some idle.
+        usable = self.multiprocessors if schedule.split <= 2 else self.multiprocessors * 6 // 7
+        return -(
+            -self.tiles(schedule) // max(usable // (schedule.split + (schedule.split == 3)), 1)
+        )
 
     def candidates(self) -> Iterator[MatmulSchedule]:
         operands = self.operands
@@ -110,18 +112,20 @@ class MatmulModel:
         rows, width = schedule.tile["m"], operands.groups * schedule.tile["n"]
         multiply = rows * width / 28.5
         if operands.is_f32:  # Six products, and the splitting of the left operand.
-            multiply = 6.6 * (multiply + 0.4 * rows) + 300 * (schedule.consumers == 1)
+            multiply = 6.6 * (multiply + 0.4 * rows)
         active = self.tiles(schedule) * schedule.split / self.waves(schedule)
         bytes_per_row = schedule.tile["k"] * operands.dtype.size * active
         from_l2 = (rows + width / schedule.cluster) * bytes_per_row / _L2_BYTES_PER_CYCLE
         # With few rows, right operands are read about once, and so come from memory.
         from_memory = width / schedule.cluster * bytes_per_row / 5000 * min(2000 / self.rows, 1)
         step = soft_maximum(multiply, from_l2, from_memory, 1100 / (schedule.stages - 1), 170)
+        if self.waves(schedule) > 2:  # Long runs hit the power limit, and loads cost power.
+            step += 0.9 * (rows + width / schedule.cluster)
         # Sharing narrow right operands saves little, and ties two blocks together.
         return step * (1 + (schedule.cluster - 1) * 170 / (self.columns * operands.groups + 430))
 
     def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
-        elements = schedule.tile["m"] * schedule.tile["n"] / schedule.split
+        elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
         each = self.epilogue_work / (56 * schedule.sharers) + self.streamed_bytes / 37
         return elements * each * (1 if schedule.fetches_early(self.operands) else 1.4)
 
@@ -134,4 +138,5 @@ class MatmulModel:
         )
         sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
         exchange = (1000 + sums / 2) * (schedule.split > 1)
+        later_tiles *= 1.04 if schedule.tile["n"] % 32 else 1  # Its stores straddle cache lines.
         return soft_maximum(loop + later_tiles, self.bytes / _BYTES_PER_CYCLE) + epilogue + exchange

@@ -33,29 +33,35 @@ def schedules(
     *batch, rows, columns = (max(sizes.hint(n), 1) for n in definition.extents.values())
     groups = len(matmul.results)
 
-    def cycles(tile: tuple[int, int]) -> float:
-        m, n = tile
-        waves = -(
-            -sizes.hint(expr.product(batch)) * -(-rows // m) * -(-columns // n) // multiprocessors
-        )
-        return waves * max(m * n * groups / 32, (m + n * groups) * 3)
-
     size = type_of(matmul.operands[0]).dtype.size
     depth = max(SWIZZLE_BYTES // size, 64)
+
+    def waves(m: int, n: int) -> int:
+        tiles = sizes.hint(expr.product(batch)) * -(-rows // m) * -(-columns // n)
+        return -(-tiles // multiprocessors)
+
+    def cycles(tile: tuple[int, int]) -> float:
+        m, n = tile
+        if size == 4:  # Splitting is most of the work, and two blocks overlap theirs.
+            return -(-waves(m, n) // 2) * (2 * m + n * groups)
+        gathering = 3 if matmul.patches else 1
+        return waves(m, n) * max(m * n * groups / 32, (gathering * m + n * groups) * 3)
+
     widths = [
-        n for n in (32, 64, 128) if is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES
+        n
+        for n in (16, 32, 64, 128)
+        if is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES
     ]
     # fp32 also needs registers for the pieces of its operands.
-    tiles = [
-        (m, n)
-        for m, n in product((64, 128), widths)
-        if m * n * groups <= (128 * 192 if size < 4 else 64 * 96) or (m, n) == (64, widths[0])
-    ]
+    most = max(128 * 192 if size < 4 else 64 * 96, 64 * widths[0] * groups)
     found = []
-    for m, n in sorted(tiles, key=cycles):
-        # Two blocks share a multiprocessor, so one's epilogue overlaps the other's main loop.
-        stages = min(max(110 * 1024 // ((m + n * groups) * depth * size), 3), 6)
-        choices = (4, 8) if m == 128 and n * groups > 64 else (4,)
+    for m, n in sorted(
+        (t for t in product((64, 128), widths) if t[0] * t[1] * groups <= most), key=cycles
+    ):
+        # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
+        room = (110 if waves(m, n) > 1 or size == 4 else 200) * 1024
+        stages = min(max(room // ((m + n * groups) * depth * size), 3), 6)
+        choices = (4, 8)[:: -1 if matmul.patches else 1] if m == 128 and n * groups > 64 else (4,)
         found += [TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages) for warps in choices]
     return found
 

@@ -25,6 +25,8 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     if kernel.anchor is None:
         return TritonSchedule({"m": 1, "n": min(128 * vector, width)}, 4)
     if analysis.streams_along_rows(kernel, sizes):
+        if columns <= 16:  # Threads walk a short column by themselves.
+            return TritonSchedule({"m": min(128 * vector, next_power_of_two(rows)), "n": 1}, 4)
         stacked = min(
             next_power_of_two(rows), vector * (32 if rows >= 256 * multiprocessors else 8)
         )

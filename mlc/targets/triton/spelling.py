@@ -1,6 +1,7 @@
 """How sizes, constants and scalar functions are written in Triton."""
 
 import math
+import re
 import struct
 from collections.abc import Sequence
 
@@ -13,16 +14,17 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"} | _COMPARISONS
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _ON_BOOLEANS = {"add": "|", "mul": "&", "maximum": "|", "minimum": "&"}
+_RENAMED = {"where": "tl.where", "abs": "tl.abs", "round": "libdevice.rint"}
 _IN_PRELUDE = "maximum minimum floor_divide remainder fmod pow sigmoid gelu sqrt div".split()  # noqa: SIM905
 
 
 def type_name(dtype: DType) -> str:
-    return "tl.int1" if dtype is DType.i1 else f"tl.{dtype.torch_name}"
+    return "tl." + {"i1": "int1", "f8": "float8e4nv"}.get(dtype.name, dtype.torch_name)
 
 
 def signature_name(dtype: DType) -> str:
     """Booleans are bytes in memory."""
-    return {"i1": "i8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}.get(dtype.name, dtype.name)
+    return {"i1": "i8", "f8": "fp8e4nv"}.get(dtype.name) or re.sub("^f", "fp", dtype.name)
 
 
 def index(value: Size) -> str:
@@ -72,22 +74,16 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     operators = _OPERATORS | (_ON_BOOLEANS if compute is DType.i1 else {})
     if function in operators or (function == "div" and result.is_half):
         return f" {operators.get(function, '/')} ".join(operands)
-    if function == "neg":
-        return (
-            f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"
-        )  # `-x` is `0 - x`.
+    if function == "neg":  # Triton's `-x` is `0 - x`, which loses the sign of a zero.
+        return f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"
+    if function == "gelu" and result.is_half and compute is DType.f32:
+        return f"prelude.gelu_for_halves({operands[0]})"
     if function == "bitwise_not" and compute is DType.u8:
         return f"{operands[0]} ^ 255"  # The interpreter overflows on an unsigned `~`.
     if function == "bitwise_not":
         return f"{operands[0]} == 0" if compute is DType.i1 else f"~{operands[0]}"
-    library = (
-        "tl"
-        if function in ("where", "abs")
-        else "prelude"
-        if function in _IN_PRELUDE
-        else "libdevice"
-    )
-    return f"{library}.{'rint' if function == 'round' else function}({', '.join(operands)})"
+    library = "prelude." if function in _IN_PRELUDE else "libdevice."
+    return f"{_RENAMED.get(function, library + function)}({', '.join(operands)})"
 
 
 def cast(value: str, source: DType, result: DType) -> str:

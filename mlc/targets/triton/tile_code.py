@@ -147,7 +147,8 @@ class TileCode:
         pointers, mask = self._access(op, [op.result])
         value, dtype = f"tl.load({pointers}{mask}{', other=0' * bool(mask)})", op.type.dtype
         self.define(
-            op.result, value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_half)
+            op.result,
+            value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_narrow),
         )
 
     def _store(self, op: tiled.StoreOp) -> None:

@@ -66,6 +66,8 @@ class _Grouper:
             for member in [other.members[0] for other in neighbours]:
                 pair = sorted((self.groups[member], self.groups[node]), key=lambda g: g.position)
                 self.try_merge(*pair)
+            if isinstance(node.op, graph.ReduceOp):
+                self.join_readers(node)
         return sorted(set(self.groups.values()), key=lambda group: group.position)
 
     def start_group(self, node: Node) -> Group:
@@ -107,6 +109,20 @@ class _Grouper:
             if len(first.anchors) < _MOST_MATMULS and first not in group.inputs:
                 self.merge_if_ordered(first, group)
         self.siblings[key] = node
+
+    def join_readers(self, node: Node) -> None:
+        """Reductions that walk through one value in the same order read it once."""
+        for value, index in node.reads:
+            group = self.groups[node]
+            if index is None or type_of(value).numel != group.size:
+                continue
+            position = indexing.flatten(indexing.compose(index, node.index), type_of(value).shape)
+            key = (value, position, group.columns)
+            other = self.groups[self.siblings.get(key, node)]
+            first, second = sorted((other, group), key=lambda g: g.position)
+            if first is not second and first not in second.inputs:
+                self.merge_if_ordered(first, second)
+            self.siblings[key] = node
 
     def try_merge(self, first: Group, second: Group) -> None:
         if first is second or first.is_closed or second.is_closed or first not in second.inputs:

@@ -15,7 +15,7 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
-from mlc.dialects.types import TensorType, tensor, type_of
+from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.transforms.fusion.costs import stored_values
 from mlc.transforms.rewriting import through_views
 
@@ -252,8 +252,10 @@ class Nodes:
         else:
             unit = 16 // dtype.size
             may_turn = isinstance(op, graph.MatmulOp) and not (op.patches and number == 0)
-            by_columns = may_turn and place and place.strides[-2] == 1
-            outer, inner = (-1, -2) if by_columns and place and place.strides[-1] != 1 else (-2, -1)
+            by_columns = may_turn and place and place.strides[-2] == 1 != place.strides[-1]
+            if dtype is DType.f8:  # The tensor cores cannot transpose these.
+                by_columns = number == 1
+            outer, inner = (-1, -2) if by_columns else (-2, -1)
             is_fit = place is not None and _suits_tma(place, shape, outer, inner, unit)
             if place is not None and may_turn and self._needs_whole_lines(op, number, inner):
                 unit = _LINE_BYTES // dtype.size

@@ -12,6 +12,16 @@ namespace mlc {
 
 constexpr float LOG2_E = 1.44269504088896340736f;
 
+// Lets COUNT consumers use the tensor cores one after another, round and round.
+template <int COUNT> struct Turns {
+  u32 consumer;
+
+  DEVICE Turns(u32 consumer) : consumer(consumer) { if (consumer == COUNT - 1) pass(); }
+  DEVICE void wait() const { if (COUNT > 1) sync_named(1 + consumer, 256); }
+  DEVICE void pass() const { if (COUNT > 1) arrive_named(1 + (consumer + 1) % COUNT, 256); }
+  DEVICE void end() const { if (consumer == 0) wait(); }
+};
+
 // The running maximum and sum of a thread's two rows. A row's scores are spread over four threads.
 template <bool IN_LOG2> struct Softmax {
   float top[2] = {-infinity(), -infinity()}, sum[2] = {}, shrink[2];
@@ -106,6 +116,12 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
 
   auto consume = [&](int consumer) INLINE {
     Turns<S::TURNS ? S::CONSUMERS : 1> turns(consumer);
+    auto fetch_first_scores = [&](u32 tile) INLINE {
+      Corner at = corner(tile);
+      return fetch_scores(at.batch, at.m + 64 * consumer + first_row(), thread_index() % 4 * 2);
+    };
+    auto fetched = fetch_first_scores(first);
+
     for (u32 tile = first; tile < tiles; tile += stride) {
       Corner at = corner(tile);
       u32 own_rows = at.m + 64 * consumer;
@@ -113,7 +129,6 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       float scores[KEYS / 2], output[1][S::VALUE_WIDTH / 2] = {};
       u32 weights[KEYS / 16][4];
       Softmax<!S::MODIFIED> softmax;
-      auto fetched = fetch_scores(at.batch, row, column);
       auto q = query_ring.take();
 
       auto start_scores = [&](u32 k) INLINE {
@@ -138,11 +153,12 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         u32 first_key = step * KEYS;
         pin(scores);
         if constexpr (S::MODIFIED) {
-          float tile[2][KEYS / 4];
-          EACH(2, KEYS / 4) tile[i][j] = scores[j / 2 * 4 + 2 * i + j % 2] * scale;
-          modify(at.batch, row, first_key + column, fetched, tile);
-          EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = tile[i][j];
+          float values[2][KEYS / 4];
+          EACH(2, KEYS / 4) values[i][j] = scores[j / 2 * 4 + 2 * i + j % 2] * scale;
+          modify(at.batch, row, first_key + column, fetched, values);
+          EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = values[i][j];
           if (step + 1 < at.steps) fetched = fetch_scores(at.batch, row, first_key + KEYS + column);
+          else if (tile + stride < tiles) fetched = fetch_first_scores(tile + stride);
         }
         if (first_key + KEYS > keys || (S::CAUSAL && first_key + KEYS > own_rows + 1)) {
           EACH(2, KEYS / 4) {

@@ -95,17 +95,6 @@ template <class T, int N> DEVICE void pin(T (&values)[N]) {
   UNROLL for (T& value : values) pin(value);
 }
 
-// Lets COUNT consumers use the tensor cores one after another, round and round.
-template <int COUNT> struct Turns {
-  static constexpr u32 FIRST_BARRIER = 4;
-  u32 consumer;
-
-  DEVICE Turns(u32 consumer) : consumer(consumer) { if (consumer == COUNT - 1) pass(); }
-  DEVICE void wait() const { if (COUNT > 1) sync_named(FIRST_BARRIER + consumer, 256); }
-  DEVICE void pass() const { if (COUNT > 1) arrive_named(FIRST_BARRIER + (consumer + 1) % COUNT, 256); }
-  DEVICE void end() const { if (consumer == 0) wait(); }
-};
-
 // Starts a block: sets up its barriers, then runs `consume(index)` in each of the CONSUMERS
 // warpgroups, `produce()` in one thread of the next warp, and `assist()` in any further warps.
 // With REGISTERS, consumers take the last warpgroup's registers.

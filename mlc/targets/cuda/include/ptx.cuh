@@ -69,6 +69,13 @@ template <class T> DEVICE u32 pack_halves(float low, float high) {
   return bits;
 }
 
+// Values beyond the largest become the largest.
+DEVICE u32 pack_f8(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
 DEVICE u32 upper_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }
 
 DEVICE float f16_to_float(u16 bits) {
@@ -243,7 +250,7 @@ template <int RANK> DEVICE void tma_prefetch(const TensorMap* map, const int (&a
 
 // Tensor cores (WGMMA)
 
-// 64 x 16 times 16 x N, added to `d` if `accumulate`. A is a descriptor or four registers.
+// 64 x K times K x N, where K is 32 bytes, added to `d` if `accumulate`. A is a descriptor or four registers.
 template <class T, int N, bool A_TRANSPOSED, bool B_TRANSPOSED> struct Wgmma;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

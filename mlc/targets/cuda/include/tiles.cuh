@@ -8,6 +8,13 @@
 
 namespace mlc {
 
+// Moved into an f16's fields, the bits give the value divided by 256.
+DEVICE float unpack_f8(u8 bits) {
+  return (bits & 0x7f) == 0x7f ? not_a_number() : f16_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
+template <> DEVICE float round_to<f8>(float x) { return unpack_f8(pack_f8(x, 0)); }
+
 // N consecutive elements as memory has them. Converting them only where they are used lets a
 // load stay in flight.
 template <class T, int N> struct Packed {
@@ -16,7 +23,8 @@ template <class T, int N> struct Packed {
 
   DEVICE auto operator[](int n) const {
     u32 word = words[n * SIZE / 4];
-    if constexpr (is_half<T>) return unpack_half<T>(word, n % 2);
+    if constexpr (is_same<T, f8>) return unpack_f8(word >> n % 4 * 8);
+    else if constexpr (is_half<T>) return unpack_half<T>(word, n % 2);
     else if constexpr (SIZE == 8) return bit_cast<T>(word | u64(words[2 * n + 1]) << 32);
     else if constexpr (SIZE == 4) return bit_cast<T>(word);
     else return T(word >> n * SIZE % 4 * 8 & (1u << 8 * SIZE) - 1);
@@ -41,7 +49,9 @@ template <class T, int N> struct Packed {
   template <class Value> static DEVICE void store(T* to, Value value, bool wanted = true, i64 count = N) {
     u32 words[(BYTES + 3) / 4] = {};
     UNROLL for (int n = 0; n < N; ++n) {
-      if constexpr (is_half<T>) {
+      if constexpr (is_same<T, f8>) {
+        if (n % 2 == 0) words[n / 4] |= pack_f8(value(n), n + 1 < N ? value(n + 1) : 0) << n % 4 * 8;
+      } else if constexpr (is_half<T>) {
         if (n % 2 == 0) words[n / 2] = pack_halves<T>(value(n), n + 1 < N ? value(n + 1) : 0);
       } else if constexpr (SIZE == 8) {
         u64 bits = bit_cast<u64>(T(value(n)));
@@ -95,7 +105,10 @@ DEVICE void reduce_rows(T (&values)[ROWS][1], u32 scratch, Combine combine) {
   if constexpr (WARPS > 1) {
     u32 thread = thread_index(), column = thread / STRIDE % COUNT;
     u32 row = thread / (STRIDE * COUNT) * STRIDE + thread % STRIDE;
-    auto slot = [&](int i, int warp) INLINE { return scratch + ((row * ROWS + i) * WARPS + warp) * 8; };
+    // Threads of a warp that hold different rows use different banks.
+    auto slot = [&](int i, int warp) INLINE {
+      return scratch + (((row / STRIDE * ROWS + i) * WARPS + warp) * STRIDE + row % STRIDE) * 8;
+    };
     if (column % IN_WARP == 0) {
       EACH(ROWS, 1) by_words(values[i][0], [&](u32 word, int half) INLINE {
         return store_shared(slot(i, column / IN_WARP) + 4 * half, word), word;

@@ -18,7 +18,8 @@ using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 
-// Halves exist only in memory. In registers they are floats that have been rounded.
+// Narrow floats exist only in memory. In registers they are floats that have been rounded.
+struct f8 { u8 bits; };  // e4m3
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 

@@ -1,0 +1,116 @@
+"""Runs large half-precision matmuls in FP8, if the module allows it."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, graph, indexing
+from mlc.dialects.builder import Builder
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, type_of
+from mlc.targets import target_of
+from mlc.transforms.rewriting import rewrite, through_views
+
+_LARGEST = 448.0
+_SMALLEST_LIMIT = 1e-30
+_FEWEST = 256
+"""Rows, columns and depth. With fewer, quantising costs more than it saves."""
+
+
+@dataclass(frozen=True)
+class Quantize(ModulePass):
+    """Scales each row of the left operand, and each column of the right one, into e4m3's range.
+
+    A scale usually comes from the row's largest value, which a norm finds in its own kernel. A
+    matmul's epilogue never sees a whole row, so for its result the scale comes from an upper bound.
+    That is some tens of times too large, which the format's exponent absorbs.
+    """
+
+    name = "quantize"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if core.config_of(op).precision != "fp8":
+            return
+        target, sizes, quantizer = target_of(op), core.Sizes(op), _Quantizer()
+
+        def quantized(op: Op, build: Builder) -> SSAValue | None:
+            if not isinstance(op, graph.MatmulOp) or op.patches or len(op.type.shape) != 2:
+                return None
+            left = type_of(op.operands[0])
+            is_large = min(map(sizes.hint, (*left.shape, *op.type.shape))) >= _FEWEST
+            if not (is_large and left.dtype.is_half and target.has_kernel(op)):
+                return None
+            return quantizer.matmul(op, build)
+
+        rewrite(op, quantized)
+
+
+class _Quantizer:
+    def __init__(self) -> None:
+        self.factors: dict[SSAValue, tuple[SSAValue, SSAValue]] = {}
+        """The operands of each product whose rows were measured, both with their depth last."""
+
+    def matmul(self, op: graph.MatmulOp, build: Builder) -> SSAValue:
+        a, b = op.operands[0], build.transpose(op.operands[1])
+        bound = self.bound(a, a, build) if self.follows_product(a) else None
+        a8, a_scale = _scaled(a, bound or _largest(a, [1], build), build)
+        b8, b_scale = _scaled(b, _largest(b, [1], build), build)
+        product = build.matmul(a8, build.transpose(b8), DType.f32)
+        product = build.map("mul", build.map("mul", product, a_scale), build.transpose(b_scale))
+        result = build.cast(product, op.type.dtype)
+        if bound is None:
+            self.factors[result] = a, b
+        return result
+
+    def follows_product(self, value: SSAValue) -> bool:
+        op = value.owner
+        is_elementwise = isinstance(op, core.MapOp | graph.ViewOp)
+        return value in self.factors or (is_elementwise and self.follows_product(op.operands[0]))  # pyright: ignore
+
+    def bound(self, value: SSAValue, matrix: SSAValue, build: Builder) -> SSAValue | None:
+        """For each row of `matrix`, a number that no element of `value` in that row exceeds."""
+        (source, index), shape = through_views(value), type_of(value).shape
+        op, own = source.owner, type_of(source).shape
+        if len(own) <= 1:  # A bias or a constant.
+            return build.reshape(_largest(source, range(len(own)), build), (1, 1))
+        in_order = indexing.flatten(index, own) == indexing.flatten(indexing.identity(shape), shape)
+        if not in_order or (type_of(source).numel, own[-1]) != (
+            type_of(matrix).numel,
+            type_of(matrix).shape[-1],
+        ):
+            return None
+        if source in self.factors:  # The Cauchy-Schwarz inequality.
+            a, b = (_lengths(x, build) for x in self.factors[source])
+            return build.map("mul", a, build.reduce("max", b, [0]))
+        if not isinstance(op, core.MapOp):
+            return None
+        operands = list(op.operands)
+        if op.function == "mul":  # A gate between 0 and 1 only shrinks the other factor.
+            operands = [x for x in operands if getattr(x.owner, "function", "") != "sigmoid"]
+        if op.function not in _BOUNDED_BY_SUM and not (op.function == "mul" and len(operands) == 1):
+            return None
+        total, *others = (self.bound(x, matrix, build) for x in operands)
+        for other in others:
+            total = total and other and build.map("add", total, other)
+        return total
+
+
+_BOUNDED_BY_SUM = ("cast", "neg", "abs", "gelu", "tanh", "add", "sub", "maximum", "minimum")
+
+
+def _largest(value: SSAValue, dims: range | list[int], build: Builder) -> SSAValue:
+    return build.reduce("max", build.map("abs", build.cast(value, DType.f32)), dims)
+
+
+def _lengths(rows: SSAValue, build: Builder) -> SSAValue:
+    return build.map("sqrt", build.reduce("sum", build.map("mul", rows, rows), [1]))
+
+
+def _scaled(rows: SSAValue, limits: SSAValue, build: Builder) -> tuple[SSAValue, SSAValue]:
+    """The rows in FP8, and the factor that restores each."""
+    limits = build.map("maximum", limits, _SMALLEST_LIMIT)
+    scaled = build.map("mul", rows, build.map("div", _LARGEST, limits))
+    return build.cast(scaled, DType.f8), build.map("mul", limits, 1 / _LARGEST)
