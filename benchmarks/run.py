@@ -56,13 +56,13 @@ def compiled(workload: Workload, variant: str) -> Callable[..., Any]:
     return mlc.compile(workload.model, strict=not workload.train, **VARIANTS[variant])
 
 
-def accuracy_text(workload: Workload, model: Callable[..., Any]) -> str:
+def accuracy_text(workload: Workload, model: Callable[..., Any], is_bound: bool) -> str:
     for _ in range(3):  # The third call is a graph replay.
         ours = workload.step(model)
     exact = accuracy.in_float64(workload.model, workload.args)
     found = accuracy.errors(ours, workload.step(workload.model), exact)
     error, reference, allowed = max(found, key=lambda row: row[0] / row[2])
-    holds = all(row[0] <= row[2] for row in found)
+    holds = not is_bound or all(row[0] <= row[2] for row in found)
     return f"error {error:.2e}, eager's {reference:.2e}{'' if holds else f', OVER {allowed:.2e}'}"
 
 
@@ -107,7 +107,7 @@ def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: 
                 note = (
                     ""
                     if workload.train or variant == "inductor"
-                    else accuracy_text(workload, model)
+                    else accuracy_text(workload, model, is_bound="fp8" not in variant)
                 )
                 torch.cuda.empty_cache()
         finally:

@@ -67,6 +67,8 @@ def _encode(view: TensorMap[Buffer], address: int) -> Any:
     else:
         encode, steps = cuda.cuTensorMapEncodeTiled, [1] * len(view.box)
         box = [[cuda.cuuint32_t(n) for n in view.box]]
+    # Whole 256-byte lines pay where the next step reads the rest of them: in long, aligned rows.
+    line = 256 if view.shape[0] * size >= 512 and view.strides[1] * size % 256 == 0 else 128
     # The copy engine only moves bytes, and fills with zeros, so their type does not matter.
     return check(
         encode(
@@ -79,7 +81,7 @@ def _encode(view: TensorMap[Buffer], address: int) -> Any:
             [cuda.cuuint32_t(n) for n in steps],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{line}B"),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
@@ -91,9 +93,7 @@ class BoundLaunch:
     Addresses come as a list: one for each argument of the run, then the arena's.
     """
 
-    def __init__(
-        self, launch: Launch[Buffer], binary: Binary, function: Any, follows: bool
-    ) -> None:
+    def __init__(self, launch: Launch[Buffer], binary: Binary, function: Any) -> None:
         self.function = function
         self._parameters = binary.adapt([*launch.inputs, *launch.outputs, *launch.extras])
         self._words = (ctypes.c_int64 * len(self._parameters))()
@@ -119,7 +119,7 @@ class BoundLaunch:
             shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
             shape.sharedMemBytes = binary.shape.shared_bytes
         self.node.func, self.node.kernelParams = function, ctypes.addressof(self._table)
-        if follows and binary.starts_early:
+        if binary.starts_early:
             overlap = cuda.CUlaunchAttribute()
             overlap.id = (
                 cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -52,8 +52,7 @@ class Replay:
         self._arena_bytes = arena_bytes(launches)
         self._on_device = driver.OnDevice(arena.device)
         self._launches = [
-            driver.BoundLaunch(launch, *kernels[launch.kernel], follows=number > 0)
-            for number, launch in enumerate(launches)
+            driver.BoundLaunch(launch, *kernels[launch.kernel]) for launch in launches
         ]
         self._users: dict[int, list[driver.BoundLaunch]] = {}
         for launch in self._launches:

@@ -1,7 +1,7 @@
 """Runs emitted Triton on CPU tensors, in Triton's interpreter.
 
-The interpreter lacks libdevice, rounds bf16 and FP8 wrongly and reduces one element at a time, so those
-parts are replaced while a kernel runs.
+The interpreter lacks libdevice, rounds bf16 and FP8 wrongly and reduces one element at a time.
+Those parts are replaced while a kernel runs.
 """
 
 import dataclasses

@@ -75,6 +75,11 @@ float f16_to_float(u16 bits);
 u32 pack_f8(float low, float high);
 
 inline u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_index() % 32 ^ mask); }
+inline bool any_in_warp(bool value) {
+  for (u32 mask = 1; mask < 32; mask *= 2) value |= shuffle_xor(value, mask);
+  return value;
+}
+
 inline u32 upper_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000u); }
 inline void allow_next_kernel() {}
 inline void fence_barrier_init() {}
@@ -84,7 +89,6 @@ inline void pin(u32&) {}
 inline void report_bad_index() { emulator::fail("index out of range"); }
 template <int COUNT> void give_up_registers() {}
 template <int COUNT> void take_registers() {}
-template <int RANK> void tma_prefetch(const TensorMap*, const int (&)[5]) {}
 template <int PENDING> void wgmma_wait() { emulator::finish_products(PENDING); }
 
 template <class To, class From> To bit_cast(From from) { return __builtin_bit_cast(To, from); }

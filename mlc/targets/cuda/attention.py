@@ -52,7 +52,7 @@ class AttentionSchedule(TileSchedule):
             "tile.k must be a multiple of 16, up to 256": self.tile["k"] % 16 != 0
             or self.tile["k"] > 256,
             "the tile does not fit in registers": self.live_values(kernel)
-            > (136 if self.consumers == 3 else 200),
+            > (132 if self.consumers == 3 else 200),
             "stages must be at least 2, and query_stages at least 1": self.stages < 2
             or self.query_stages < 1,
             "the stages do not fit in shared memory": self.resident
@@ -86,7 +86,7 @@ class AttentionModel:
     def candidates(self) -> Iterator[AttentionSchedule]:
         columns = expr.round_up(_widths(self.kernel)[1], 32)
         # A modifier needs registers of its own.
-        most = 200 - 40 * self.attention.has_modifier
+        most = 200 - 56 * self.attention.has_modifier
         for rows, keys, cluster, turns in product(
             (64, 128, 192), (128, 96, 64, 32), (1, 2), (True, False)
         ):

@@ -45,8 +45,6 @@ class MatmulSchedule(TileSchedule):
     pingpong: bool = False
     cluster: int = 1
     split: int = 1
-    prefetch: bool = False
-    """Whether the right operands start for L2 before the previous kernel has ended."""
 
     @property
     def sharers(self) -> int:
@@ -156,7 +154,7 @@ def emit(file: KernelFile) -> KernelSource:
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],
     }
-    for name in "stages consumers pingpong cluster split panel prefetch staging_bytes".split():  # noqa: SIM905
+    for name in "stages consumers pingpong cluster split panel staging_bytes".split():  # noqa: SIM905
         constants[name.upper()] = getattr(schedule, name)
     product = Product(
         operands.dtype.name,

@@ -94,7 +94,7 @@ class MatmulModel:
             stages = min(
                 stages, _MOST_STAGES, max(-(-self.steps // split), 4) if is_one_wave else stages
             )
-            schedule = replace(schedule, stages=stages, prefetch=is_one_wave)
+            schedule = replace(schedule, stages=stages)
             registers = schedule.accumulators(operands) + self.fetch_registers
             registers += 16 * operands.groups
             registers = schedule.accumulators(operands) if operands.is_f32 else registers
@@ -112,7 +112,7 @@ class MatmulModel:
         rows, width = schedule.tile["m"], operands.groups * schedule.tile["n"]
         multiply = rows * width / 28.5
         if operands.is_f32:  # Six products, and the splitting of the left operand.
-            multiply = 6.6 * (multiply + 0.4 * rows)
+            multiply = 6.6 * (multiply + 0.4 * rows) + 300 * (schedule.consumers == 1)
         active = self.tiles(schedule) * schedule.split / self.waves(schedule)
         bytes_per_row = schedule.tile["k"] * operands.dtype.size * active
         from_l2 = (rows + width / schedule.cluster) * bytes_per_row / _L2_BYTES_PER_CYCLE

@@ -12,16 +12,6 @@ namespace mlc {
 
 constexpr float LOG2_E = 1.44269504088896340736f;
 
-// Lets COUNT consumers use the tensor cores one after another, round and round.
-template <int COUNT> struct Turns {
-  u32 consumer;
-
-  DEVICE Turns(u32 consumer) : consumer(consumer) { if (consumer == COUNT - 1) pass(); }
-  DEVICE void wait() const { if (COUNT > 1) sync_named(1 + consumer, 256); }
-  DEVICE void pass() const { if (COUNT > 1) arrive_named(1 + (consumer + 1) % COUNT, 256); }
-  DEVICE void end() const { if (consumer == 0) wait(); }
-};
-
 // The running maximum and sum of a thread's two rows. A row's scores are spread over four threads.
 template <bool IN_LOG2> struct Softmax {
   float top[2] = {-infinity(), -infinity()}, sum[2] = {}, shrink[2];
@@ -33,7 +23,9 @@ template <bool IN_LOG2> struct Softmax {
       float peak = scores[2 * row];
       EACH(COUNT / 4, 2) peak = fmax(peak, scores[4 * i + 2 * row + j]);
       UNROLL for (int mask = 1; mask <= 2; ++mask) peak = fmax(peak, bit_cast<float>(shuffle_xor(bit_cast<u32>(peak), mask)));
-      peak = fmax(top[row], IN_LOG2 ? peak * scale : peak);
+      // Weights may grow to 256 before the maximum moves, so that it seldom does.
+      if (IN_LOG2) peak *= scale;
+      if (!(peak > top[row] + (IN_LOG2 ? 8 : 8 / LOG2_E))) peak = top[row];
       float shift = peak == -infinity() ? 0 : peak;
       shrink[row] = approximate_exp2((top[row] - shift) * (IN_LOG2 ? 1 : LOG2_E));
       top[row] = peak;
@@ -198,7 +190,8 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         wgmma_wait<0>();
         pin(output), pin(weights);
         v.release();
-        EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= softmax.shrink[j / 2 % 2];
+        if (any_in_warp(softmax.shrink[0] != 1 || softmax.shrink[1] != 1))
+          EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= softmax.shrink[j / 2 % 2];
         pack_weights();
       }
       q.release();

@@ -2,7 +2,7 @@
 //
 // A float is exactly the sum of three bf16 pieces, which have its range of exponents. Six of the
 // nine products of pieces matter. Consumers split the left operand in registers, and three more
-// warps split the right one into shared memory.
+// warps split the right one into shared memory. One consumer splits while the other multiplies.
 //
 // The tensor cores round their sums towards zero, so sums leave them after every step and are added
 // in ordinary fp32. The five small products have an accumulator of their own. That keeps them from
@@ -77,6 +77,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
 
   auto consume = [&](int consumer) INLINE {
     u32 row = 64 * consumer + first_row<!S::A_TRANSPOSED>();
+    Turns<S::CONSUMERS> turns(consumer);
     auto split_left = [&](u32 slot, int k, u32 (&a)[3][4]) INLINE {
       EACH(2, 2) {
         u32 m = row + 8 * j, column = k + 8 * i + thread_index() % 4 * 2;
@@ -96,41 +97,31 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
         Sums leading, small;
         Sums& total = accumulators[0];
         UNROLL for (float& sum : total) sum = 0;
-        // Half a step is split while the tensor cores work on the other half.
-        u32 a[2][2][3][4];
-        auto split_half = [&](u32 slot, int half) INLINE { EACH(2, 1) split_left(slot, 32 * half + 16 * i, a[half][i]); };
-        auto multiply_half = [&](u32 slot, int half) INLINE {
-          pin(a[half]);
+        NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {
+          auto taken = tiles.ring.take();
+          u32 a[S::DEPTH / 16][3][4];
+          EACH(S::DEPTH / 16, 1) split_left(taken.slot(), 16 * i, a[i]);
+          sync_warp();
+          taken.release();
+          auto right = planes.take();
+          pin(a), pin(leading), pin(small);
+          turns.wait();
           wgmma_fence();
-          UNROLL for (int part = 0; part < 2; ++part) {
-            int k = 32 * half + 16 * part;
-            u64 b = descriptor(slot, 64 * ROW_BYTES) + Piece::step(k);
-            Product::run(leading, a[half][part][0], b, k);
-            EACH(3, 3) if (0 < i + j && i + j < 3)
-              Product::run(small, a[half][part][i], b + j * PLANE_BYTES / 16, k || i || j > 1);
+          UNROLL for (int k = 0; k < S::DEPTH; k += 16) {
+            u64 b = descriptor(right.slot(), 64 * ROW_BYTES) + Piece::step(k);
+            Product::run(leading, a[k / 16][0], b, k);
+            EACH(3, 3) if (0 < i + j && i + j < 3) Product::run(small, a[k / 16][i], b + j * PLANE_BYTES / 16, k || i || j > 1);
           }
           wgmma_commit();
-        };
-        auto left = tiles.ring.take();
-        split_half(left.slot(), 0);
-        auto step = [&](bool is_last) INLINE {
-          auto right = planes.take();
-          multiply_half(right.slot(), 0);
-          split_half(left.slot(), 1);
-          multiply_half(right.slot(), 1);
-          sync_warp();
-          left.release();
-          wgmma_wait<1>();
-          if (!is_last) split_half((left = tiles.ring.take()).slot(), 0);
+          turns.pass();
           wgmma_wait<0>();
-          pin(a[1]), pin(leading), pin(small);
+          pin(a), pin(leading), pin(small);
           right.release();
           EACH(1, S::GROUPS * S::COLUMNS / 2) total[j] += leading[j] + fmax(small[j], -LARGEST);
-        };
-        NO_UNROLL for (u32 done = 1; done < tiles.steps; ++done) step(false);
-        step(true);
+        }
       });
     }
+    turns.end();
   };
 
   specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(set_up, [&]() INLINE { tiles.produce(); }, consume, split_right);

@@ -88,37 +88,13 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
     ring.initialize(reading_warps);
   }
 
-  // Calls `visit(matrix, offset in the slot, inner, outer)` for this block's share of the right operands.
-  template <class Visit> DEVICE void right_boxes(Corner at, u32 tap, u32 k, Visit visit) const {
-    UNROLL for (int group = 0; group < S::GROUPS; ++group) {
-      auto b = operand(1 + group, Patches::IS_IMAGE ? tap : at.batch);
-      Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
-        visit(b, Left::BYTES + group * Right::BYTES + offset, inner, outer);
-      });
-    }
-  }
-
-  template <class Visit> DEVICE void for_steps(u32 skipped, u32 interval, Visit visit) const {
-    NO_UNROLL for (u32 step = first_step + skipped; step < first_step + steps; step += interval) {
-      u32 tap = Patches::TAPS == 1 ? 0 : step / steps_per_tap;
-      visit(tap, (step - tap * steps_per_tap) * S::DEPTH);
-    }
-  }
-
   DEVICE void produce() {
-    // Right operands are mostly weights, which can be on their way while the previous kernel runs.
-    // The blocks that share columns share this work.
-    if constexpr (S::PREFETCH) {
-      Corner at = corner(first);
-      for_steps((at.m + S::ROWS - 1) / (S::ROWS * S::CLUSTER), down, [&](u32 tap, u32 k) INLINE {
-        right_boxes(at, tap, k, [](auto b, u32, int inner, int outer) INLINE { b.prefetch(inner, outer); });
-      });
-    }
     wait_for_previous_kernel();
     for (u32 tile = first; tile < count; tile += stride) {
       Corner at = corner(tile);
       auto a = operand(0, at.batch);
-      for_steps(0, 1, [&](u32 tap, u32 k) INLINE {
+      NO_UNROLL for (u32 step = first_step; step < first_step + steps; ++step) {
+        u32 tap = Patches::TAPS == 1 ? 0 : step / steps_per_tap, k = (step - tap * steps_per_tap) * S::DEPTH;
         ring.fill(BYTES - S::UNUSED_ROWS * ROW_BYTES, [&](u32 slot, u32 barrier) INLINE {
           if constexpr (Patches::IS_IMAGE) {
             patches.load(slot, a.map, barrier, at.m, tap, k);
@@ -127,11 +103,14 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
               a.load(slot + offset, barrier, inner, outer);
             });
           }
-          right_boxes(at, tap, k, [&](auto b, u32 offset, int inner, int outer) INLINE {
-            b.template load<S::CLUSTER>(slot + offset, barrier, inner, outer);
-          });
+          UNROLL for (int group = 0; group < S::GROUPS; ++group) {
+            auto b = operand(1 + group, Patches::IS_IMAGE ? tap : at.batch);
+            Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
+              b.template load<S::CLUSTER>(slot + Left::BYTES + group * Right::BYTES + offset, barrier, inner, outer);
+            });
+          }
         });
-      });
+      }
     }
     ring.drain();
   }

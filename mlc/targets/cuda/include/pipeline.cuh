@@ -18,10 +18,6 @@ template <int RANK> struct Matrix {
   template <int BLOCKS = 1> DEVICE void load(u32 destination, u32 barrier, int inner, int outer) const {
     tma_load<RANK, BLOCKS>(destination, map, barrier, {inner, outer, batch[0], batch[1], batch[2]});
   }
-
-  DEVICE void prefetch(int inner, int outer) const {
-    tma_prefetch<RANK>(map, {inner, outer, batch[0], batch[1], batch[2]});
-  }
 };
 
 // A queue of STAGES slots of BYTES each. Each side walks it with its own copy of this object.
@@ -94,6 +90,17 @@ DEVICE u64 descriptor(u32 address, u32 next_block = 16) {
 template <class T, int N> DEVICE void pin(T (&values)[N]) {
   UNROLL for (T& value : values) pin(value);
 }
+
+// Lets COUNT consumers use the tensor cores one after another, round and round. It takes the named
+// barriers from 4 on.
+template <int COUNT> struct Turns {
+  u32 consumer;
+
+  DEVICE Turns(u32 consumer) : consumer(consumer) { if (consumer == COUNT - 1) pass(); }
+  DEVICE void wait() const { if (COUNT > 1) sync_named(4 + consumer, 256); }
+  DEVICE void pass() const { if (COUNT > 1) arrive_named(4 + (consumer + 1) % COUNT, 256); }
+  DEVICE void end() const { if (consumer == 0) wait(); }
+};
 
 // Starts a block: sets up its barriers, then runs `consume(index)` in each of the CONSUMERS
 // warpgroups, `produce()` in one thread of the next warp, and `assist()` in any further warps.

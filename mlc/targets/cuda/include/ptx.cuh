@@ -20,6 +20,7 @@ DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE bool any_in_warp(bool value) { return __any_sync(~0u, value); }
 DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
@@ -225,7 +226,6 @@ DEVICE void prefetch_tensor_map(const TensorMap* map) {
 #define MLC_MULTICAST(DIMS, AT)                                                      \
   MLC_TMA("cp.async.bulk.tensor." DIMS ".shared::cluster.global.mbarrier::complete_tx::bytes" \
           ".multicast::cluster [%0], [%1, " AT "], [%2], %3;")
-#define MLC_PREFETCH(DIMS, AT) MLC_TMA("cp.async.bulk.prefetch.tensor." DIMS ".L2.global [%1, " AT "];")
 
 // Copies one box to the same address in each of the cluster's first BLOCKS blocks, or in this one.
 template <int RANK, int BLOCKS>
@@ -239,13 +239,6 @@ DEVICE void tma_load_pixels(u32 destination, const TensorMap* map, u32 barrier, 
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination), "l"(map), "r"(barrier),
                "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(across), "h"(down) : "memory");
-}
-
-// Brings one box into the L2 cache. That is safe even while another kernel writes it.
-template <int RANK> DEVICE void tma_prefetch(const TensorMap* map, const int (&at)[5]) {
-  u32 destination = 0, barrier = 0;
-  u16 blocks = 0;
-  MLC_FOR_RANK(MLC_PREFETCH)
 }
 
 // Tensor cores (WGMMA)
