@@ -38,6 +38,13 @@ def tokens(batch, length):
     return (torch.randint(50, (batch, length)),)
 
 
+def assert_gives_nothing(run, sizes, device):
+    """Eager is no reference here: on a GPU, its attention returns None for an empty batch."""
+    with torch.no_grad():
+        result = run(*on(device, tokens(*sizes)))
+    assert (result.shape, result.dtype) == ((*sizes, 64), half)
+
+
 def test_torch_compile_compiles_once(device, target, tmp_path, monkeypatch):
     monkeypatch.setenv("MLC_DUMP_DIR", str(tmp_path))
     model = Transformer().to(device, half)
@@ -47,8 +54,8 @@ def test_torch_compile_compiles_once(device, target, tmp_path, monkeypatch):
     (folder,) = tmp_path.iterdir()
     static = mlc.lower(model, on(device, tokens(3, 20)), target=target).report()
     assert mlc.Program.load(folder / "host.mlir").report().launches == static.launches
-    for sizes in ((1, 9), (0, 9)):  # Dynamo traces these anew.
-        check(run, model, tokens(*sizes), device)
+    check(run, model, tokens(1, 9), device)  # Dynamo traces sizes 0 and 1 anew.
+    assert_gives_nothing(run, (0, 9), device)
 
 
 def test_a_lowered_program_takes_every_size(device, target):
@@ -58,9 +65,11 @@ def test_a_lowered_program_takes_every_size(device, target):
     built, static = program.build(), mlc.lower(model, example, target=target).report()
     assert (built.report.launches, built.report.vendor_calls) == (static.launches, ())
     assert all(cubin.startswith(b"\x7fELF") for cubin in built.cubins().values())
-    for sizes in ((3, 20), (2, 131), (1, 9), (4, 1), (1, 1), (0, 9), (3, 0)):
-        check(built, model, tokens(*sizes), device)
-        check(program.evaluate, model, tokens(*sizes), device)
+    for run in (built, program.evaluate):
+        for sizes in ((3, 20), (2, 131), (1, 9), (4, 1), (1, 1)):
+            check(run, model, tokens(*sizes), device)
+        for sizes in ((0, 9), (3, 0)):
+            assert_gives_nothing(run, sizes, device)
     with pytest.raises(ArgumentError, match="makes s1 513, but it must be from 0 to 512"):
         built(*on(device, tokens(1, 513)))
 

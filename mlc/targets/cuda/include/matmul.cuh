@@ -52,6 +52,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, Patches patche
 
   specialize_warps<S::CONSUMERS, S::REGISTERS, S::CLUSTER>(
       [&]() INLINE { tiles.set_up(4 * SHARERS); }, [&]() INLINE { tiles.produce(); }, consume, [] {});
+  tiles.leave();
 }
 
 }  // namespace mlc

@@ -125,6 +125,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, NoPatches patc
   };
 
   specialize_warps<S::CONSUMERS, S::REGISTERS, 1>(set_up, [&]() INLINE { tiles.produce(); }, consume, split_right);
+  tiles.leave();
 }
 
 }  // namespace mlc

@@ -134,6 +134,14 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
       epilogue.run(accumulators, staging);
     }
   }
+
+  // The threads that compute nothing stay for the two cluster barriers of `run_split`.
+  DEVICE void leave() const {
+    if (S::SPLIT == 1 || thread_index() < 128 * S::CONSUMERS) return;
+    sync_warp();
+    sync_cluster();
+    sync_cluster();
+  }
 };
 
 }  // namespace mlc
