@@ -112,7 +112,8 @@ def _compiled(options: Options, module: fx.GraphModule) -> Callable[..., Sequenc
     imported = import_graph(module, interface, options.strict)
     device, constants, literals = imported.device, imported.constants, imported.literal_results
     compilation.configure(imported.module, options, device)
-    executable = compilation.build(imported.module)
+    with torch_hooks.real_tensors():  # The autotuner runs kernels.
+        executable = compilation.build(imported.module)
     if executable.kernels.sources:
         executable.kernels.on(device)
     main = partial(executable.main, device)

@@ -12,6 +12,7 @@ from torch import nn, randn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import mlc
+from mlc import compilation
 from mlc.dialects.levels import LEVELS
 from mlc.errors import KernelError, OptionError, UnsupportedError
 from mlc.options import MODES
@@ -294,3 +295,25 @@ def test_the_gradient_of_unfold_still_compiles(device):
     x = torch.arange(10.0, device=device, requires_grad=True)
     mlc.compile(lambda x: x.unfold(0, 3, 2).sum())(x).backward()
     assert x.grad.tolist() == [1, 1, 2, 1, 2, 1, 2, 1, 1, 0]
+
+
+def test_the_autotuner_gets_real_tensors(monkeypatch):
+    made, lower_to = [], compilation.lower_to
+
+    def spy(module, until):
+        made.append(type(torch.ones(1)))
+        lower_to(module, until)
+
+    monkeypatch.setattr(compilation, "lower_to", spy)
+    mlc.compile(torch.sin)(torch.randn(4))
+    assert set(made) == {torch.Tensor}
+
+
+@pytest.mark.gpu
+def test_autotune_shows_progress_and_remembers(target, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLC_CACHE_DIR", str(tmp_path))
+    args = [torch.randn(300, 200, dtype=torch.float16), torch.randn(200, 96, dtype=torch.float16)]
+    for is_first in (True, False):
+        torch.compiler.reset()
+        check(mlc.compile(torch.matmul, target=target, autotune=True), torch.matmul, args, "cuda")
+        assert ("tuning kernel 1 of 1" in capsys.readouterr().err) == is_first

@@ -65,7 +65,8 @@ class Symbols:
         claim = self._environment.replace(claim) if self._environment else claim
         if not claim.free_symbols or self._environment._maybe_evaluate_static(claim, axioms=()):
             return None
-        return self._convert(claim, self._environment)
+        holds = self._convert(claim, self._environment)
+        return None if isinstance(holds, int) and holds else holds
 
     def describe(self, claim: Any) -> str:
         claim = self._environment.replace(claim)

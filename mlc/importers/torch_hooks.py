@@ -1,7 +1,7 @@
 """Everything that relies on PyTorch's private tracing machinery."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._guards import TracingContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mlc.errors import UnsupportedError
 
@@ -82,6 +83,11 @@ def eager_convolution_layouts() -> Iterator[None]:
     eager = read()
     with patch.object(torch._C, "_select_conv_backend", select_as_eager):
         yield
+
+
+def real_tensors() -> AbstractContextManager[object]:
+    """A backend is called while tracing is active, where every new tensor is a fake one."""
+    return _disable_current_modes()
 
 
 def _unfold_backward(*args: Any) -> Any:
