@@ -118,6 +118,7 @@ def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: 
         rows.put((name, variant, ms, f"first call {first_call:.1f} s; {note}", lines))
     except Exception:
         rows.put((name, variant, None, "FAILED", traceback.format_exc().splitlines()[-12:]))
+    ready.wait()  # A process that exits slows the driver down for the one being timed.
 
 
 def main() -> int:

@@ -18,6 +18,7 @@ from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import make_context
 from mlc.dialects.verifier import verify
 from mlc.errors import OptionError, unknown_name
+from mlc.transforms.alternate import Alternate
 from mlc.transforms.bufferize import Bufferize
 from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
@@ -44,7 +45,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Fuse,
         SplitDomains,
     ],
-    "tiled": [Schedule, Tile],
+    "tiled": [Schedule, Alternate, Tile],
     "host": [Bufferize, PlanMemory],
 }
 """The passes that lead to each level from the one before it."""

@@ -32,7 +32,7 @@ FAULTS = {
     "no barrier after staging": (
         linear,
         r"epilogue\.cuh",
-        r"(write\(staging[^;]*;\s*)sync_warp\(\);",
+        r"(write\(staging.*\s*)sync_warp\(\);",
         r"\1",
         "race",
     ),

@@ -72,7 +72,8 @@ def test_schedules_agree_with_eager(name, device, target):
     (kernel,) = kernels_of(program.module).values()
     schedules = distinct_kinds(target_of(program.module).schedules(kernel))
     assert len(schedules) > 1
-    for kernel.schedule in schedules:
+    for number, schedule in enumerate(schedules):
+        kernel.schedule = schedule | ({"backwards": number % 2 == 1} if target == "cuda" else {})
         check(program.build(), model, args, device)
 
 

@@ -27,6 +27,8 @@ class Target(ABC):
     name: ClassVar[str]
     toolchain: ClassVar[str]
     """The `module:class` that compiles and runs the source. It is imported only to run."""
+    runs_backwards: ClassVar[bool] = False
+    """Whether its schedules take the entry `backwards`, which reverses the order of the tiles."""
 
     def __init__(self, module: ModuleOp) -> None:
         self.config = core.config_of(module)

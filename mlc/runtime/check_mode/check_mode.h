@@ -59,6 +59,7 @@ u32 shared_base();
 void sync_warp();
 void sync_block();
 void sync_cluster();
+inline void meet_cluster() { sync_cluster(); }
 u32 shuffle(u32 value, u32 lane);
 void sync_named(u32 id, u32 threads);
 void arrive_named(u32 id, u32 threads);
@@ -117,18 +118,18 @@ inline void load_shared2(u32 address, float& a, float& b) {
   a = values[0], b = values[1];
 }
 
-inline void load_shared4_at(u32 address, int rank, float& a, float& b, float& c, float& d) {
-  auto* values = (float*)emulator::access_shared(address, 16, false, rank);
+inline void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
+  auto* values = (float*)emulator::access_shared(address, 16, false);
   a = values[0], b = values[1], c = values[2], d = values[3];
 }
 
-inline void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
-  load_shared4_at(address, -1, a, b, c, d);
+inline void store_shared4_at(int rank, u32 address, float a, float b, float c, float d) {
+  auto* values = (float*)emulator::access_shared(address, 16, true, rank);
+  values[0] = a, values[1] = b, values[2] = c, values[3] = d;
 }
 
 inline void store_shared4(u32 address, float a, float b, float c, float d) {
-  auto* values = (float*)emulator::access_shared(address, 16, true);
-  values[0] = a, values[1] = b, values[2] = c, values[3] = d;
+  store_shared4_at(-1, address, a, b, c, d);
 }
 
 template <int RANK, int BLOCKS>

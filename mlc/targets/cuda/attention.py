@@ -9,15 +9,14 @@ from mlc.dialects.kernel import Attention, Kernel, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import spelling, tensor_cores
-from mlc.targets.cuda.source import SHARED_BYTES, KernelFile
+from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Held
-from mlc.targets.schedules import TileSchedule
 from mlc.targets.tensor_maps import is_column_major
 
 
 @dataclass(frozen=True)
-class AttentionSchedule(TileSchedule):
+class AttentionSchedule(CudaSchedule):
     stages: int
     """Slots for blocks of keys and of values, which share one ring."""
     blocks: int
@@ -172,7 +171,7 @@ def emit(file: KernelFile) -> KernelSource:
         "ZERO_MASKED_ROWS": attention.zero_masked_rows,
         "REGISTERS": launch["registers"],
     }
-    for name in ("stages", "query_stages", "consumers", "turns", "cluster"):
+    for name in ("stages", "query_stages", "consumers", "turns", "cluster", "backwards"):
         constants[name.upper()] = getattr(schedule, name)
     return file.render(
         code.lines,

@@ -8,9 +8,8 @@ from mlc.dialects.kernel import Kernel, Matmul, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
-from mlc.targets.cuda.source import SHARED_BYTES, KernelFile
+from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
-from mlc.targets.schedules import TileSchedule
 from mlc.targets.tensor_maps import TensorMap, image_map, is_column_major, tensor_map
 
 
@@ -36,7 +35,7 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class MatmulSchedule(TileSchedule):
+class MatmulSchedule(CudaSchedule):
     stages: int
     consumers: int
     panel: int
@@ -80,7 +79,8 @@ class MatmulSchedule(TileSchedule):
         rows, columns, groups = self.tile["m"], self.tile["n"], operands.groups
         row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 16
         is_cooperative = not self.pingpong and self.cluster == 1
-        sums_fit = rows * columns * groups * 4 <= self.stages * self.stage_bytes(operands)
+        chunks = rows // 16 * -(-columns // 32) + self.split - 1
+        sums_fit = chunks * groups * 2048 <= self.stages * self.stage_bytes(operands)
         may_split = is_cooperative and not self.blocks and sums_fit and self.split <= 8
         rules = {
             "the right operands must be laid out alike": len(
@@ -154,7 +154,7 @@ def emit(file: KernelFile) -> KernelSource:
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],
     }
-    for name in "stages consumers pingpong cluster split panel staging_bytes".split():  # noqa: SIM905
+    for name in "stages consumers pingpong cluster split panel backwards staging_bytes".split():  # noqa: SIM905
         constants[name.upper()] = getattr(schedule, name)
     product = Product(
         operands.dtype.name,

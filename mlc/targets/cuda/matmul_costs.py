@@ -1,6 +1,6 @@
 """The schedules worth trying for a matmul, and a model of their time.
 
-The model's constants are fitted to timings of every schedule on an H100 (`docs/performance.md`).
+The model's constants are fitted to timings of every schedule on an H100 (`docs/schedules.md`).
 """
 
 from collections.abc import Iterator

@@ -11,15 +11,14 @@ from mlc.dialects.kernel import Kernel
 from mlc.dialects.op import Op
 from mlc.targets import KernelSource, analysis
 from mlc.targets.analysis import next_power_of_two
-from mlc.targets.cuda.source import KernelFile
+from mlc.targets.cuda.source import CudaSchedule, KernelFile
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Held, TileCode
-from mlc.targets.schedules import TileSchedule
 
 _LOAD_REGISTERS = 32
 
 
 @dataclass(frozen=True)
-class RowSchedule(TileSchedule):
+class RowSchedule(CudaSchedule):
     threads_m: int
     threads_n: int
     vector: int
@@ -153,8 +152,9 @@ def emit(file: KernelFile) -> KernelSource:
         or "0"
         for axis in code.axes
     }
+    block = "block_count() - 1 - " * schedule.backwards + "block_index()"
     code.lines += [
-        "const Index block = block_index(), thread = thread_index();",
+        f"const Index block = {block}, thread = thread_index();",
         f"const Index m0 = {starts['m']}, {'first_' * kernel.has_loops}n0 = {starts['n']};",
         "allow_next_kernel();",
         "wait_for_previous_kernel();",

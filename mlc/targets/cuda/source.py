@@ -1,6 +1,7 @@
 """What every kind of CUDA kernel shares: its parameters, its indices and its file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlc.dialects import core, expr, indexing, tiled
@@ -11,11 +12,17 @@ from mlc.targets import KernelSource
 from mlc.targets.analysis import fits_32_bits
 from mlc.targets.cuda.spelling import IndexSpeller
 from mlc.targets.cuda.tile_code import Axis, TileCode
+from mlc.targets.schedules import TileSchedule
 from mlc.targets.templates import render
 from mlc.targets.tensor_maps import TensorMap
 
 SHARED_BYTES = 227 * 1024
 """The most that one block can have on an H100."""
+
+
+@dataclass(frozen=True)
+class CudaSchedule(TileSchedule):
+    backwards: bool = field(default=False, kw_only=True)
 
 
 class KernelFile:

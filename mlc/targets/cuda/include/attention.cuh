@@ -68,6 +68,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
 
   struct Corner { u32 batch, m, steps; };
   auto corner = [&](u32 tile) INLINE {
+    if (S::BACKWARDS && !S::CAUSAL) tile = tiles - 1 - tile;
     // Causal tiles differ in length, so the longest go first.
     u32 m = (S::CAUSAL ? down - 1 - tile / batches : tile % down) * ROWS * S::CLUSTER;
     u32 seen = S::CAUSAL && m + ROWS * S::CLUSTER < keys ? m + ROWS * S::CLUSTER : keys;

@@ -50,27 +50,27 @@ struct Epilogue {
   using Accumulators = float[SLABS][GROUPS * COLUMNS / 2];
 
   // A chunk takes 2 KB. The exclusive-or spreads both directions over all banks.
-  static DEVICE void write(u32 place, const Accumulators& accumulators, int group, int chunk) {
+  template <class Store> static DEVICE void write(u32 place, const Accumulators& accumulators, int group, int chunk, Store store) {
     u32 lane = thread_index() % 32;
     UNROLL for (int j = 0; j < 4; ++j) {
       int first = chunk % ACROSS * 32 + 8 * j;
       const float* a = accumulators[chunk / ACROSS] + (group * COLUMNS + (first < COLUMNS ? first : 0)) / 2;
-      store_shared4(place + j * 512 + (lane ^ j) * 16, a[0], a[1], a[2], a[3]);
+      store(place + j * 512 + (lane ^ j) * 16, a[0], a[1], a[2], a[3]);
     }
   }
 
-  template <class Load> static DEVICE void read(u32 place, Values& v, Load load) {
+  static DEVICE void read(u32 place, Values& v) {
     u32 lane = thread_index() % 32;
     if constexpr (BY_LANES) {
       UNROLL for (int source = 0; source < 8; ++source) {
         int row = INTERLEAVED ? source % 4 * 2 + source / 4 : source;
         float a, b, c, d;
-        load(place + lane / 8 * 512 + (4 * source + lane % 8 / 2 ^ lane / 8) * 16, a, b, c, d);
+        load_shared4(place + lane / 8 * 512 + (4 * source + lane % 8 / 2 ^ lane / 8) * 16, a, b, c, d);
         v[row][0] = lane % 2 ? b : a, v[row + 8][0] = lane % 2 ? d : c;
       }
     } else {
       UNROLL for (int j = 0; j < 4; ++j)
-        load(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+        load_shared4(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
     }
   }
 
@@ -93,9 +93,9 @@ struct Epilogue {
       UNROLL for (int group = 0; group < GROUPS; ++group) {
         // Registers can only be named by constants.
         UNROLL for (int c = ahead; c < CHUNKS; c += AHEAD)
-          if (c == chunk) write(staging, accumulators, group, c);
+          if (c == chunk) write(staging, accumulators, group, c, [](auto... all) INLINE { store_shared4(all...); });
         sync_warp();
-        read(staging, values[group], [](u32 at, auto&... to) INLINE { load_shared4(at, to...); });
+        read(staging, values[group]);
         sync_warp();
       }
       if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
@@ -103,24 +103,30 @@ struct Epilogue {
   }
 
   // For a cluster whose BLOCKS blocks each hold a part of the sums. They share out the chunks, and
-  // add the parts in a fixed order. `scratch` has room for the whole tile.
+  // send each part to its chunk's owner, which adds them in a fixed order. No barrier follows the
+  // stores to global memory, because it would wait for them.
   template <int BLOCKS> DEVICE void run_split(const Accumulators& accumulators, u32 scratch) {
-    u32 warp = thread_index() / 32;
-    auto place = [&](int chunk, int group) INLINE { return scratch + ((warp * CHUNKS + chunk) * GROUPS + group) * 2048; };
-    EACH(CHUNKS, GROUPS) write(place(i, j), accumulators, j, i);
+    u32 first = thread_index() / 32 * CHUNKS, own = block_index() % BLOCKS;
+    auto owner = [&](int chunk) INLINE { return (first + chunk) % BLOCKS; };
+    auto place = [&](int chunk, int group, u32 sender) INLINE {
+      return scratch + ((first + chunk - owner(chunk) + sender) * GROUPS + group) * 2048;
+    };
+    meet_cluster();  // Every block has finished with what `scratch` held.
+    EACH(CHUNKS, GROUPS) {
+      write(place(i, j, own), accumulators, j, i, [&](auto... all) INLINE { store_shared4_at(owner(i), all...); });
+    }
     sync_cluster();
     for_chunks([&](int chunk, int ahead) INLINE {
-      if ((warp + chunk) % BLOCKS != block_index() % BLOCKS) return;
+      if (owner(chunk) != own) return;
       Values values[GROUPS] = {}, part;
       UNROLL for (int group = 0; group < GROUPS; ++group) {
-        UNROLL for (int rank = 0; rank < BLOCKS; ++rank) {
-          read(place(chunk, group), part, [&](u32 at, auto&... to) INLINE { load_shared4_at(at, rank, to...); });
+        UNROLL for (int sender = 0; sender < BLOCKS; ++sender) {
+          read(place(chunk, group, sender), part);
           EACH((BY_LANES ? 16 : 2), (BY_LANES ? 1 : 8)) values[group][i][j] += part[i][j];
         }
       }
       if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
     });
-    sync_cluster();  // A block must outlive the others' reads.
   }
 };
 

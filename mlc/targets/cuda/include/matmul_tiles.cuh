@@ -76,6 +76,7 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
 
   // Tiles go row by row through panels of S::PANEL columns, whose right operands stay in L2.
   DEVICE Corner corner(u32 tile) const {
+    if (S::BACKWARDS) tile = count - 1 - tile;
     u32 rest = tile % (down * across), start = across <= S::PANEL ? 0 : rest / (down * S::PANEL) * S::PANEL;
     u32 width = across - start < S::PANEL ? across - start : S::PANEL;
     rest -= start * down;
@@ -127,20 +128,16 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
     float accumulators[SLABS][S::GROUPS * S::COLUMNS / 2];
     multiply(accumulators);
     if (!S::FETCH_EARLY) epilogue.start();
-    if constexpr (S::SPLIT > 1) {
-      sync_named(1, 128 * S::CONSUMERS);  // The ring is free once every consumer has finished.
-      epilogue.template run_split<S::SPLIT>(accumulators, shared_base());
-    } else {
-      epilogue.run(accumulators, staging);
-    }
+    if constexpr (S::SPLIT > 1) epilogue.template run_split<S::SPLIT>(accumulators, shared_base());
+    else epilogue.run(accumulators, staging);
   }
 
   // The threads that compute nothing stay for the two cluster barriers of `run_split`.
   DEVICE void leave() const {
     if (S::SPLIT == 1 || thread_index() < 128 * S::CONSUMERS) return;
     sync_warp();
-    sync_cluster();
-    sync_cluster();
+    meet_cluster();
+    meet_cluster();
   }
 };
 

@@ -36,6 +36,11 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// As `sync_cluster`, without the fence that publishes this thread's writes.
+DEVICE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 template <int COUNT> DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
@@ -156,11 +161,11 @@ DEVICE void load_shared2(u32 address, float& a, float& b) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(a), "=f"(b) : "r"(address) : "memory");
 }
 
-// From the same address in block `rank` of the cluster.
-DEVICE void load_shared4_at(u32 address, int rank, float& a, float& b, float& c, float& d) {
-  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-               : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(address), "r"(rank) : "memory");
+// To the same address in block `rank` of the cluster.
+DEVICE void store_shared4_at(int rank, u32 address, float a, float b, float c, float d) {
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+               "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5}; }"
+               ::"r"(address), "r"(rank), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
 }
 
 DEVICE void load_shared4(u32 address, float& a, float& b, float& c, float& d) {
