@@ -12,7 +12,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -86,39 +86,44 @@ def kernel_times(step: Callable[[], object]) -> list[str]:
     ]
 
 
-def measure(name: str, variant: str, profile: bool, ready: Any, gpu: Any, rows: Any) -> None:
+def stages(name: str, variant: str, profile: bool, gpu: Any) -> Iterator[Any]:
+    """Pauses after compiling and after checking, then gives the time, a note and the profile."""
+    workload = WORKLOADS[name]("cuda", None)
+    model = compiled(workload, variant)
+
+    def first_call() -> str:
+        start = time.perf_counter()
+        workload.step(model)
+        torch.cuda.synchronize()
+        return f"first call {time.perf_counter() - start:.1f} s"
+
+    note = "" if "tuned" in variant else first_call()  # Tuning needs the GPU to itself.
+    yield
+    with gpu:
+        note = note or first_call()
+        if not workload.train and variant != "inductor":
+            note += "; " + accuracy_text(workload, model, is_bound="fp8" not in variant)
+        torch.cuda.empty_cache()
+    yield
+    with gpu:
+        ms = milliseconds(lambda: workload.step(model), torch.device("cuda"))
+        lines = kernel_times(lambda: workload.step(model)) if profile else []
+    yield ms, note, lines
+
+
+def measure(name: str, variant: str, profile: bool, together: Any, gpu: Any, rows: Any) -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(2)
-    try:
+    work, row = stages(name, variant, profile, gpu), None
+    # All end each stage together: a process that compiles or exits slows the one being timed.
+    for _ in range(3):
         try:
-            workload = WORKLOADS[name]("cuda", None)
-            model = compiled(workload, variant)
-            if "tuned" in variant:  # Tuning needs the GPU to itself.
-                gpu.acquire()
-            try:
-                start = time.perf_counter()
-                workload.step(model)
-                first_call = time.perf_counter() - start
-            finally:
-                if "tuned" in variant:
-                    gpu.release()
-            with gpu:
-                note = (
-                    ""
-                    if workload.train or variant == "inductor"
-                    else accuracy_text(workload, model, is_bound="fp8" not in variant)
-                )
-                torch.cuda.empty_cache()
-        finally:
-            ready.wait()
-        with gpu:
-            ms = milliseconds(lambda: workload.step(model), torch.device("cuda"))
-            lines = kernel_times(lambda: workload.step(model)) if profile else []
-        rows.put((name, variant, ms, f"first call {first_call:.1f} s; {note}", lines))
-    except Exception:
-        rows.put((name, variant, None, "FAILED", traceback.format_exc().splitlines()[-12:]))
-    ready.wait()  # A process that exits slows the driver down for the one being timed.
+            row = row or next(work)
+        except Exception:
+            row = None, "FAILED", traceback.format_exc().splitlines()[-12:]
+        together.wait()
+    rows.put((name, variant, *(row or ())))
 
 
 def main() -> int:

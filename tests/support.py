@@ -79,3 +79,18 @@ def cuobjdump(cubin, flag, folder):
 
 def spilled_bytes(cubin, folder):
     return int(re.search(r"STACK:(\d+)", cuobjdump(cubin, "-res-usage", folder))[1])
+
+
+def in_process(main, capsys):
+    """A command as a function that gives stdout, or stderr if the command is meant to fail."""
+
+    def run(*words, status=0):
+        try:
+            found = main([str(word) for word in words])
+        except SystemExit as stop:
+            found = stop.code
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    return run

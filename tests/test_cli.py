@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import mlc
 from mlc.dialects.levels import LEVELS
 from mlc.tools import cli, results
+from tests.support import in_process
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SOFTMAX, MLP = EXAMPLES / "softmax.mlir", f"{EXAMPLES / 'mlp.py'}:build"
@@ -22,18 +23,7 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*words, status=0):
-        """Gives stdout, or stderr if the command is meant to fail."""
-        try:
-            found = cli.main([str(word) for word in words])
-        except SystemExit as stop:
-            found = stop.code
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status else out
-
-    return run
+    return in_process(cli.main, capsys)
 
 
 @pytest.mark.parametrize("words", [[], ["run"], ["compile"], ["bench"]])

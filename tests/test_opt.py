@@ -10,6 +10,7 @@ import pytest
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import parse_module
 from mlc.tools import opt
+from tests.support import in_process
 
 SOFTMAX = Path(__file__).parents[1] / "examples/softmax.mlir"
 COMMAND = [sys.executable, "-m", "mlc.tools.opt"]
@@ -17,17 +18,7 @@ COMMAND = [sys.executable, "-m", "mlc.tools.opt"]
 
 @pytest.fixture
 def mlc_opt(capsys):
-    def run(*words, status=0):
-        """Gives stdout, or stderr if the command is meant to fail."""
-        try:
-            found = opt.main([str(word) for word in words])
-        except SystemExit as stop:
-            found = stop.code
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status else out
-
-    return run
+    return in_process(opt.main, capsys)
 
 
 @pytest.mark.parametrize("level", LEVELS)
