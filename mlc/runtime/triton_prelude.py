@@ -3,7 +3,8 @@
 # Triton reads annotations as types of its own, and branches on dtypes while it compiles.
 # ruff: noqa: ANN001, ANN201, ANN202
 # pyright: basic, reportAttributeAccessIssue=false, reportOperatorIssue=false
-# pyright: reportOptionalOperand=false, reportGeneralTypeIssues=false
+# pyright: reportOptionalOperand=false, reportOptionalMemberAccess=false
+# pyright: reportGeneralTypeIssues=false
 
 import triton
 import triton.language as tl
