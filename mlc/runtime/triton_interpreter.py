@@ -97,7 +97,7 @@ def _reduce_by_halves(reduction: Any, operands: tuple[Any]) -> list[Any]:
 @contextmanager
 def _repaired() -> Iterator[None]:
     builder = interpreter.interpreter_builder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
 
     def exact_cast(source: Any, kind: Any) -> Any:
         if kind.scalar not in _NARROW:
@@ -105,6 +105,12 @@ def _repaired() -> Iterator[None]:
         dtype, bits = _NARROW[kind.scalar]
         values = torch.tensor(cast(source, tl.float32).data, device="cpu").to(dtype)
         return interpreter.TensorHandle(values.view(bits).numpy(), kind.scalar)
+
+    def typed_binary(left: Any, right: Any, op: Any) -> Any:
+        """The interpreter gives a comparison its operands' type, which a broadcast then takes."""
+        result = binary(left, right, op)
+        is_truth = result.data.dtype == np.bool_
+        return interpreter.TensorHandle(result.data, tl.int1) if is_truth else result
 
     def call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
         known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
@@ -116,6 +122,7 @@ def _repaired() -> Iterator[None]:
             "options",
             dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
         ),
+        (builder, "binary_op", typed_binary),
         (builder, "cast_impl", exact_cast),
         (builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind)),
         (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
