@@ -545,40 +545,31 @@ def graph_is_retained_after_an_ordinary_backward(compile, device):
     return grads(net)
 
 
+def _bump(written, read):
+    written.add_(1)
+    return read * 2
+
+
 @scenario()
 def inputs_overlap_only_on_a_later_call(compile, device):
     """A write to one input is seen through another that shares its memory."""
-
-    def bump(written, read):
-        written.add_(1)
-        return read * 2
-
     random = Random(43, device)
-    run, line = compile(bump), random.randn(12)
+    run, line = compile(_bump), random.randn(12)
     return run(random.randn(8), random.randn(8)), run(line[:8], line[4:]), line
 
 
 @scenario()
 def overlap_moves_between_calls(compile, device):
     """Inputs that overlapped while compiling may later overlap elsewhere, or not at all."""
-
-    def bump(written, read):
-        written.add_(1)
-        return read * 2
-
     random = Random(44, device)
-    run, line = compile(bump), random.randn(16)
+    run, line = compile(_bump), random.randn(16)
     starts = [(0, 4), (0, 4), (1, 5), (0, 2), (0, 8)]
     return [(run(line[a : a + 8], line[b : b + 8]), line.clone()) for a, b in starts]
 
 
 @scenario()
 def longer_inputs_overlap_at_the_same_addresses(compile, device):
-    def bump(written, read):
-        written.add_(1)
-        return read * 2
-
-    run, line = compile(bump, dynamic=True), Random(45, device).randn(24)
+    run, line = compile(_bump, dynamic=True), Random(45, device).randn(24)
     return [run(line[:length], line[8 : 8 + length]) for length in (6, 12, 6)], line
 
 
