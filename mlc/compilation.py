@@ -53,7 +53,12 @@ class Report:
 def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
     """Records in the module all that passes may depend on. For the CPU, it describes an H100."""
     pipeline.configure(
-        module, target=options.target, autotune=options.autotune, precision=options.precision
+        module,
+        target=options.target,
+        autotune=options.autotune,
+        precision=options.precision,
+        freeze=options.freeze,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
     )
     if device.type == "cuda":
         pipeline.configure(

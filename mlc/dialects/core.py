@@ -36,6 +36,10 @@ class ConfigOp(Op):
     precision = Property[str]("native")
     autotune = Property[bool](False)
     """Whether schedules are timed, if the module is lowered where there is a GPU."""
+    freeze = Property[bool](False)
+    """Whether weights never change, so that what depends only on them is computed once."""
+    deterministic = Property[bool](False)
+    """Whether every run must give the same bits, which rules out atomic sums of floats."""
 
     def check(self) -> None:
         require(self.multiprocessors > 0, "needs at least one multiprocessor")
