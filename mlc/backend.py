@@ -14,6 +14,7 @@ from mlc.collector import collector_paused
 from mlc.errors import UnsupportedError
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
+from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Interface, import_graph, with_literals
 from mlc.options import Options, parse_options
 from mlc.runtime.tensors import Overlaps, placements
@@ -87,7 +88,7 @@ def _fall_back(options: Options, module: fx.GraphModule, reason: str) -> Callabl
 
 @cache
 def _decompositions() -> Any:
-    return torch_hooks.decompositions(LOWERINGS)
+    return decompositions(LOWERINGS)
 
 
 def _compile_aten(options: Options, module: fx.GraphModule, _: Sequence[Any]) -> BoxedFunction:

@@ -16,8 +16,9 @@ from torch.utils._pytree import TreeSpec
 from mlc.errors import UnsupportedError
 from mlc.importers.assumptions import exclude_unsafe_sizes
 from mlc.importers.aten import LOWERINGS
+from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
-from mlc.importers.torch_hooks import decompositions, eager_convolution_layouts
+from mlc.importers.torch_hooks import eager_convolution_layouts
 
 
 @dataclass
