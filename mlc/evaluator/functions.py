@@ -19,10 +19,12 @@ from mlc.evaluator.kernels import run_kernel
 from mlc.evaluator.values import Values, concrete, integer, run_region, torch_dtype, widened
 
 
-def evaluate(module: ModuleOp, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
-    """Runs `@main` on CPU tensors that have its argument types, strides included."""
-    function = core.main_function(module)
-    evaluator = _FunctionEvaluator(module, sizes)
+def evaluate(
+    module: ModuleOp, arguments: Sequence[Any], sizes: Mapping[str, int], name: str = "main"
+) -> list[Any]:
+    """Runs a function on CPU tensors that have its argument types, strides included."""
+    function = next(function for function in core.functions(module) if function.symbol == name)
+    evaluator = _FunctionEvaluator(module, function, sizes)
     with torch.device("cpu"):
         results = run_region(function.body, arguments, evaluator.values, evaluator.step)
     for target, value in evaluator.assignments:
@@ -31,12 +33,12 @@ def evaluate(module: ModuleOp, arguments: Sequence[Any], sizes: Mapping[str, int
 
 
 class _FunctionEvaluator:
-    def __init__(self, module: ModuleOp, sizes: Mapping[str, int]) -> None:
+    def __init__(self, module: ModuleOp, function: core.FuncOp, sizes: Mapping[str, int]) -> None:
         self.sizes = dict(sizes)
         self.kernels = kernel.kernels_of(module)
         self.values: Values = {}
         self.assignments: list[tuple[Tensor, Tensor]] = []
-        temporaries = [op for op in module.walk() if isinstance(op, host.TemporaryOp)]
+        temporaries = [op for op in function.body.ops if isinstance(op, host.TemporaryOp)]
         ends = concrete([op.offset + host.arena_bytes(op.type) for op in temporaries], sizes)
         self.arena = torch.full((max(ends, default=0),), 255, dtype=torch.uint8, device="cpu")
 
