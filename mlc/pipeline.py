@@ -20,6 +20,7 @@ from mlc.dialects.verifier import verify
 from mlc.errors import OptionError, unknown_name
 from mlc.transforms.alternate import Alternate
 from mlc.transforms.bufferize import Bufferize
+from mlc.transforms.fold_norms import FoldNorms
 from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
 from mlc.transforms.lower_convolutions import LowerConvolutions
@@ -39,6 +40,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         RaiseAttention,
         LowerConvolutions,
         Quantize,
+        FoldNorms,
         Legalize,
         SplitReductions,
         Simplify,

@@ -53,4 +53,4 @@ def test_every_op_has_a_round_trip(dialect):
 def test_every_pass_has_a_file(name):
     path = FOLDER / "passes" / f"{name.replace('-', '_')}.mlir"
     pipelines = re.findall(r"-p (\S+)", " ".join(directives(path, "RUN")))
-    assert any(name in pipeline.split(",") for pipeline in pipelines)
+    assert any(name in re.split("[,{]", pipeline.strip("'")) for pipeline in pipelines)

@@ -35,6 +35,10 @@ class ReduceOp(graph.Reduction):
     syntax = "#kind %"
 
 
+class RunReduceOp(kernel.RunReduce):
+    name = "fused.reduce_runs"
+
+
 class MatmulOp(kernel.Matmul):
     name = "fused.matmul"
 
@@ -61,4 +65,6 @@ class CallOp(kernel.Invocation):
         super().check_against(kernel)
 
 
-FUSED = Dialect("fused", [KernelOp, LoadOp, StoreOp, ReduceOp, MatmulOp, AttentionOp, CallOp])
+FUSED = Dialect(
+    "fused", [KernelOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, CallOp]
+)

@@ -123,10 +123,14 @@ class Reduction(Op):
     kind = Property[str]()
 
     def check(self) -> None:
-        if self.kind not in scalar.REDUCTIONS:
-            require(False, unknown_name("reduction", self.kind, scalar.REDUCTIONS))
-        source = type_of(self.operands[0]).dtype
-        require(source.widened is self.type.dtype.widened, f"cannot accumulate {source.name} so")
+        check_reduction(self.kind, self)
+
+
+def check_reduction(kind: str, op: Op) -> None:
+    if kind not in scalar.REDUCTIONS:
+        require(False, unknown_name("reduction", kind, scalar.REDUCTIONS))
+    source = type_of(op.operands[0]).dtype
+    require(source.widened is op.type.dtype.widened, f"cannot accumulate {source.name} so")
 
 
 class ReduceOp(Reduction):

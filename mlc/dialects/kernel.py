@@ -26,6 +26,9 @@ from mlc.dialects.types import DType, type_of
 
 OpT = TypeVar("OpT", bound=Op)
 
+RUN = 32
+"""How many neighbouring columns a matmul's epilogue can reduce."""
+
 
 class Kernel(Op):
     """`@name(inputs) -> (outputs) over [m < 256, n < 768]`, with one body for every point."""
@@ -53,6 +56,10 @@ class Kernel(Op):
         """The op that decides what kind of kernel this is."""
         kinds = (Matmul, graph.Attention, graph.Reduction)
         return next((op for op in self.body.walk() if isinstance(op, kinds)), None)
+
+    @property
+    def reduces_runs(self) -> bool:
+        return any(isinstance(op, RunReduce) for op in self.body.ops)
 
     def size_symbols(self) -> list[str]:
         """The symbolic sizes that the kernel takes after its buffers."""
@@ -142,6 +149,19 @@ class Load(Access):
 class Store(Access):
     syntax = "%$address = %%?"
     result_count = 0
+
+
+class RunReduce(Op):
+    """In a matmul's epilogue: for each element, the reduction of its aligned run of 32 columns."""
+
+    syntax = "#kind %"
+    kind = Property[str]()
+
+    def check(self) -> None:
+        graph.check_reduction(self.kind, self)
+        kernel = kernel_of(self)
+        require(isinstance(kernel.anchor, Matmul), "must follow a matmul")
+        require(kernel.extents["n"] % RUN == 0, f"needs a multiple of {RUN} columns")
 
 
 class Matmul(graph.Product):

@@ -1,8 +1,9 @@
 """The scalar functions that `mlc.map` applies, at every level.
 
-Each means what PyTorch's function of the same name means. Floating-point operands may have
-different types: the function is computed in fp32 (fp64 if an operand or the result is) and
-rounded to the result's type. Other operands have the type of the result, and wrap in it.
+Each means what PyTorch's function of the same name means; `fma` is `a*b + c`, rounded once.
+Floating-point operands may have different types: the function is computed in fp32 (fp64 if an
+operand or the result is) and rounded to the result's type. Other operands have the type of the
+result, and wrap in it.
 """
 
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ FUNCTIONS = {
     **_table("eq ne lt le gt ge", ScalarFunction(2, "any", 1, is_predicate=True)),
     **_table("floor_divide remainder fmod pow", ScalarFunction(2, "any", 40)),
     "where": ScalarFunction(3, "any", 1),
+    "fma": ScalarFunction(3, "float", 1),
     "bitwise_not": ScalarFunction(1, "integer", 1),
     **_table("bitwise_and bitwise_or bitwise_xor", ScalarFunction(2, "integer", 1)),
     **_table("floor ceil round trunc", ScalarFunction(1, "float", 1)),

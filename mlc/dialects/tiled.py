@@ -97,6 +97,15 @@ class ReduceOp(graph.Reduction):
         require(columns == tile.get("n"), "takes a tile of full width")
 
 
+class RunReduceOp(kernel.RunReduce):
+    name = "tiled.reduce_runs"
+
+    def check(self) -> None:
+        super().check()
+        shape = type_of(self.operands[0]).shape
+        require(self.type.shape == shape and shape[1] != 1, "takes and gives a tile of full width")
+
+
 class MatmulOp(kernel.Matmul):
     name = "tiled.matmul"
 
@@ -120,9 +129,13 @@ def check_tile(op: kernel.Kernel) -> None:
                 *(op.schedule.get(n, 1) for n in ("blocks", "split")),
             )
             require(all(type(n) is int and n > 0 for n in counts), "needs positive tile sizes")
+            has_whole_runs = tile["n"] % kernel.RUN == 0 or not op.reduces_runs
+            require(has_whole_runs, f"needs a tile.n that is a multiple of {kernel.RUN}")
         case _:
             sizes = ", ".join(f"{name} = ..." for name in names)
             require(False, f"needs a schedule with tile = {{{sizes}}}")
 
 
-TILED = Dialect("tiled", [KernelOp, LoopOp, LoadOp, StoreOp, ReduceOp, MatmulOp, AttentionOp])
+TILED = Dialect(
+    "tiled", [KernelOp, LoopOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp]
+)

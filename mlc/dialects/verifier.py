@@ -28,12 +28,12 @@ CHILDREN: dict[type[Operation], tuple[type[Operation], ...]] = {
     graph.AttentionOp: (*_SCALAR, core.ReturnOp),
     fused.KernelOp: (
         *(*_FUSED, core.StridedOp, fused.StoreOp),
-        *(fused.ReduceOp, fused.MatmulOp, fused.AttentionOp),
+        *(fused.ReduceOp, fused.RunReduceOp, fused.MatmulOp, fused.AttentionOp),
     ),
     fused.AttentionOp: (*_FUSED, core.ReturnOp),
     tiled.KernelOp: (
         *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp),
-        *(tiled.ReduceOp, tiled.MatmulOp, tiled.AttentionOp),
+        *(tiled.ReduceOp, tiled.RunReduceOp, tiled.MatmulOp, tiled.AttentionOp),
     ),
     tiled.LoopOp: (*_TILED, tiled.StoreOp, core.ReturnOp),
     tiled.AttentionOp: (*_TILED, core.ReturnOp),

@@ -61,6 +61,9 @@ class _KernelEvaluator:
                 return []
             case graph.Reduction():
                 return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])
+            case kernel.RunReduce():
+                runs = operands[0].expand(self.shape).unflatten(-1, (-1, kernel.RUN))
+                return arithmetic.reduce(op, runs, [-1]).expand_as(runs).flatten(-2)
             case kernel.Matmul():
                 a, *others = operands
                 return [_padded(arithmetic.product(op, a, b), *self.shape[-2:]) for b in others]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from xdsl.ir import Block, SSAValue
 
-from mlc.dialects import core, expr, graph, scalar
+from mlc.dialects import core, expr, graph, kernel, scalar
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.op import Op
@@ -71,11 +71,14 @@ def elementwise(op: Op, values: Values, names: Names) -> Tensor:
     if op.function in ("floor_divide", "remainder", "fmod") and not op.compute_type.is_float:
         # A tile's elements past the end hold 0, so dividing by it must not raise.
         operands[1] = torch.where(operands[1] == 0, 1, operands[1]).to(operands[0].dtype)
+    if op.function == "fma":
+        a, b, c = (operand.double() for operand in operands)
+        return (a * b + c).to(operands[0].dtype).to(dtype)
     function = torch.nn.functional.gelu if op.function == "gelu" else getattr(torch, op.function)
     return function(*operands).to(dtype)
 
 
-def reduce(op: graph.Reduction, terms: Tensor, dims: Sequence[int]) -> Tensor:
+def reduce(op: graph.Reduction | kernel.RunReduce, terms: Tensor, dims: Sequence[int]) -> Tensor:
     dtype = op.type.dtype
     terms = terms.to(torch_dtype(dtype.widened))
     function = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}[op.kind]

@@ -52,6 +52,15 @@ def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue
     return value, index
 
 
+def reshaped_from(value: SSAValue) -> SSAValue:
+    """What `value` is a view of, if it has the same rows in the same order; else `value`."""
+    (source, index), shape = through_views(value), type_of(value).shape
+    own = type_of(source).shape
+    in_order = indexing.flatten(index, own) == indexing.flatten(indexing.identity(shape), shape)
+    is_same = own[-1:] == shape[-1:] and type_of(source).numel == type_of(value).numel
+    return source if in_order and is_same else value
+
+
 def _rewrite_block(block: Block, rule: Rule) -> None:
     for op in reversed(list(block.ops)):
         _erase_unused(op)

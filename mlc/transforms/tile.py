@@ -115,16 +115,13 @@ class _Tiler:
     def terms(self, op: fused.ReduceOp, build: Builder, values: Values) -> SSAValue:
         """What a reduction combines: a tile of full width, neutral past the end of the row."""
         value = values[op.operands[0]]
-        dtype, (rows, columns) = type_of(value).dtype, type_of(value).shape
+        dtype = type_of(value).dtype
         if "n" in self.edges:
             row = tensor(DType.i1, (1, self.tile["n"]))
             inside = build.add(core.WithinOp((), row, bounds=[self.edges["n"]])).result
             neutral = build.constant(_identity(op), dtype, (1, 1))
             return build.map("where", inside, value, neutral, dtype=dtype)
-        if columns != self.tile["n"]:
-            spread = core.MapOp([value], tensor(dtype, (rows, self.tile["n"])), function="cast")
-            return build.add(spread).result
-        return value
+        return _spread(value, self.tile["n"], build)
 
     def reduce(self, op: fused.ReduceOp, terms: SSAValue, build: Builder) -> SSAValue:
         result = tensor(op.type.dtype, (type_of(terms).shape[0], 1))
@@ -137,7 +134,11 @@ class _Tiler:
         if isinstance(op, fused.ReduceOp):
             values[op.result] = self.reduce(op, self.terms(op, build, values), build)
             return
-        if isinstance(op, fused.MatmulOp):
+        if isinstance(op, fused.RunReduceOp):
+            terms = _spread(operands[0], self.tile["n"], build)
+            result = tensor(op.type.dtype, type_of(terms).shape)
+            new = tiled.RunReduceOp([terms], result, kind=op.kind)
+        elif isinstance(op, fused.MatmulOp):
             new = tiled.MatmulOp(operands, [whole] * len(op.results), **op.literals)
         elif isinstance(op, fused.AttentionOp):
             block = Block(arg_types=[tensor(DType.f32, (self.tile["m"], self.tile["k"]))])
@@ -170,6 +171,12 @@ class _Tiler:
         return new(
             operands, types, address=op.address, guards=(*op.guards, *edges), checks=op.checks
         )
+
+
+def _spread(value: SSAValue, columns: int, build: Builder) -> SSAValue:
+    wide = tensor(type_of(value).dtype, (type_of(value).shape[0], columns))
+    is_wide = type_of(value).shape == wide.shape
+    return value if is_wide else build.add(core.MapOp([value], wide, function="cast")).result
 
 
 def _names(op: Op) -> set[str]:

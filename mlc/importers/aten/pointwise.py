@@ -35,7 +35,7 @@ def logical(function: str, call: Call, *operands: SSAValue) -> SSAValue:
 for _name, _function in FUNCTIONS.items():
     if _function.is_predicate:
         lowers(*overloads(_name, "Tensor Scalar"))(partial(compare, _name))
-    elif _name not in ("cast", "where", "gelu", "add", "sub"):
+    elif _name not in ("cast", "where", "fma", "gelu", "add", "sub"):
         lowers(*overloads(_name, _FORMS))(partial(same_name, _name))
     if _name.startswith("bitwise"):
         lowers(*overloads(_name.replace("bitwise", "logical"), "default"))(partial(logical, _name))

@@ -45,6 +45,7 @@ class MatmulModel:
         )
         self.batches = max(sizes.hint(expr.product(batch)), 1)
         self.steps = max(sizes.hint(self.operands.steps), 1)
+        self.unit = kernel.RUN if definition.reduces_runs else 16
         ops = kernel.epilogue_of(definition)
         work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
         accesses = [op for op in ops if isinstance(op, kernel.Access)]
@@ -72,7 +73,7 @@ class MatmulModel:
 
     def candidates(self) -> Iterator[MatmulSchedule]:
         operands = self.operands
-        widths = range(16, min(256 // operands.groups, self.columns + 63) + 1, 16)
+        widths = range(self.unit, min(256 // operands.groups, self.columns + 63) + 1, self.unit)
         for (rows, consumers, pingpong), columns, (cluster, split) in product(
             _TEAMS, widths, _CLUSTERS
         ):

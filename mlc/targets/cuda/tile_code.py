@@ -112,6 +112,8 @@ class TileCode:
                     self.load(op)
                 case tiled.StoreOp():
                     self.store(op)
+                case tiled.RunReduceOp():  # Neighbouring threads share one run of each row.
+                    self.reduce(op, 1, kernel.RUN // self.axes[1].width, 0)
                 case _:
                     raise AssertionError(f"{op.name} is not elementwise")
 
@@ -176,7 +178,9 @@ class TileCode:
         value = spelled(op, [self.element(operand, grains) for operand in op.operands], spelling)
         self.define(op.result, grains, _rounded(value, op))
 
-    def reduce(self, op: tiled.ReduceOp, stride: int, threads: int, scratch: int) -> None:
+    def reduce(
+        self, op: tiled.ReduceOp | tiled.RunReduceOp, stride: int, threads: int, scratch: int
+    ) -> None:
         """Combines a thread's own columns, then those of the `threads` threads of each row."""
         dtype, (source,) = op.type.dtype.widened, op.operands
         rows = self.values[source].grains[0]

@@ -50,7 +50,8 @@ def schedules(
     widths = [
         n
         for n in (16, 32, 64, 128)
-        if is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES
+        if (is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES)
+        and n >= kernel.RUN * definition.reduces_runs
     ]
     # fp32 also needs registers for the pieces of its operands.
     most = max(128 * 192 if size < 4 else 64 * 96, 64 * widths[0] * groups)

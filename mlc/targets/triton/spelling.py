@@ -14,7 +14,7 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"} | _COMPARISONS
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _ON_BOOLEANS = {"add": "|", "mul": "&", "maximum": "|", "minimum": "&"}
-_RENAMED = {"where": "tl.where", "abs": "tl.abs", "round": "libdevice.rint"}
+_RENAMED = {"where": "tl.where", "abs": "tl.abs", "fma": "tl.fma", "round": "libdevice.rint"}
 _IN_PRELUDE = "maximum minimum floor_divide remainder fmod pow sigmoid gelu sqrt div".split()  # noqa: SIM905
 
 

@@ -12,7 +12,7 @@ from mlc.dialects.literals import format_literal
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
-from mlc.targets.analysis import fits_32_bits, needs_rounding, spelled
+from mlc.targets.analysis import Pattern, fits_32_bits, needs_rounding, pattern, spelled
 from mlc.targets.templates import render
 from mlc.targets.tensor_maps import TensorMap
 from mlc.targets.triton import spelling
@@ -93,6 +93,12 @@ class TileCode:
                 case tiled.ReduceOp():
                     total = f"prelude.row_{op.kind}({self.names[op.operands[0]]})"
                     self.define(op.result, _rounded(total, op))
+                case tiled.RunReduceOp():
+                    rows, columns = self.shape(op.result)
+                    runs = rows * columns // kernel.RUN
+                    terms = f"{self.names[op.operands[0]]}.reshape({runs}, {kernel.RUN})"
+                    totals = f"prelude.row_{op.kind}({terms}).broadcast_to({runs}, {kernel.RUN})"
+                    self.define(op.result, _rounded(f"{totals}.reshape({rows}, {columns})", op))
                 case tiled.LoopOp():
                     self._loop(op)
                 case _:
@@ -122,6 +128,12 @@ class TileCode:
     def _access(self, op: kernel.Access, tiles: Sequence[SSAValue]) -> tuple[str, str]:
         """The pointers, and the keyword for their mask."""
         tests = spelling.conditions(op.guards)
+        if (
+            self.kernel.reduces_runs
+            and not op.results
+            and pattern(op.offset, "n", kernel.RUN) is Pattern.UNIFORM
+        ):
+            tests.append(f"(n % {kernel.RUN} == 0)")  # The whole run holds one value.
         for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
             wanted = " & ".join(tests) or "True"
             self.lines.append(

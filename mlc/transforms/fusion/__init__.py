@@ -114,7 +114,7 @@ def _describe(definition: fused.KernelOp) -> str:
         match op:
             case kernel.Matmul() | kernel.Attention():
                 words.append(op.name.removeprefix("fused."))
-            case fused.ReduceOp():
+            case fused.ReduceOp() | fused.RunReduceOp():
                 words.append(op.kind)
             case core.MapOp() if op.function not in ("cast", "where"):
                 words.append(op.function)

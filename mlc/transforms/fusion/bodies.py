@@ -24,6 +24,7 @@ class KernelBuilder:
     def __init__(self, group: Group, nodes: Nodes, needed: set[SSAValue]) -> None:
         self.nodes = nodes
         self.block = Block()
+        self.reduction = fused.RunReduceOp if group.anchors else fused.ReduceOp
         self.inputs: dict[SSAValue, SSAValue] = {}
         self.updated: list[tuple[SSAValue, SSAValue | None]] = []
         """Each buffer that is written in place, and the value that it then holds."""
@@ -213,7 +214,7 @@ class _Scope:
                 inner, checks = looked_up(op, index)
                 result = self._load(*through_views(op.source, inner), guards, operands, checks)
             case graph.ReduceOp():
-                result = self.add(fused.ReduceOp(operands, element, kind=op.kind))
+                result = self.add(self.kernel.reduction(operands, element, kind=op.kind))
             case core.IndexOp():
                 result = self.add(core.IndexOp((), element, value=indexing.at(op.value, index)))
             case core.WithinOp():

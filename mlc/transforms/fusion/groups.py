@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.expr import Size
+from mlc.dialects.kernel import RUN
 from mlc.dialects.types import type_of
 from mlc.transforms.fusion.nodes import Node, Nodes, Read
 
@@ -42,6 +43,14 @@ class Group:
     @property
     def is_pointwise(self) -> bool:
         return self.columns is None and not self.anchors
+
+    def can_reduce(self, other: Group) -> bool:
+        """Whether the other group's reductions fit this one's rows, or its matmul's epilogue."""
+        if other.anchors or not self.anchors:
+            return not other.anchors and self.columns == other.columns
+        anchor = self.anchors[0]
+        has_runs = isinstance(anchor.op, graph.MatmulOp) and anchor.domain[-1] % RUN == 0
+        return has_runs and other.columns == RUN
 
 
 def group_nodes(nodes: Nodes) -> list[Group]:
@@ -120,7 +129,7 @@ class _Grouper:
             key = (value, position, group.columns)
             other = self.groups[self.siblings.get(key, node)]
             first, second = sorted((other, group), key=lambda g: g.position)
-            if first is not second and first not in second.inputs:
+            if first is not second and first not in second.inputs and first.can_reduce(second):
                 self.merge_if_ordered(first, second)
             self.siblings[key] = node
 
@@ -137,8 +146,7 @@ class _Grouper:
         value = second.inputs[first][0][1].value
         count = type_of(value).numel
         written, read = links[0]
-        is_reduction = not (first.anchors or second.anchors) and first.columns == second.columns
-        if not (first.is_pointwise or second.is_pointwise or is_reduction):
+        if not (first.is_pointwise or second.is_pointwise or first.can_reduce(second)):
             return
         if first.size == second.size and all(a == b for a, b in links):
             self.merge_if_ordered(first, second)

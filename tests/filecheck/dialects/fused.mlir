@@ -23,7 +23,8 @@ fused.kernel @gated(%x: f16[8192], %w: f16[8192]) -> (%out: f16[8192])
   %second = mlc.strided %w offset 4096 : f16[64, 64] strides [1, 64]
   %gate, %up = fused.matmul %a, %first, %second : f32, f32
   %y = mlc.map mul(%gate, %up) : f16
-  fused.store %out[64*m + n] = %y
+  %top = fused.reduce_runs max %y : f16
+  fused.store %out[64*m + n] = %top
 }
 // CHECK:      fused.kernel @gated(%x: f16[8192], %w: f16[8192]) -> (%out: f16[8192])
 // CHECK-NEXT:     over [m < 128, n < 64] schedule {tile = {m = 64, n = 64, k = 64}} {
@@ -32,7 +33,8 @@ fused.kernel @gated(%x: f16[8192], %w: f16[8192]) -> (%out: f16[8192])
 // CHECK-NEXT:   %second = mlc.strided %w offset 4096 : f16[64, 64] strides [1, 64]
 // CHECK-NEXT:   %gate, %up = fused.matmul %a, %first, %second : f32, f32
 // CHECK-NEXT:   %y = mlc.map mul(%gate, %up) : f16
-// CHECK-NEXT:   fused.store %out[64*m + n] = %y
+// CHECK-NEXT:   %top = fused.reduce_runs max %y : f16
+// CHECK-NEXT:   fused.store %out[64*m + n] = %top
 // CHECK-NEXT: }
 
 fused.kernel @attend(%x: f16[8192], %bias: f16[4096]) -> (%out: f32[8192])

@@ -29,14 +29,16 @@ tiled.kernel @product(%x: f16[6400], %w: f16[8192]) -> (%out: f32[12800])
   %a = mlc.strided %x : f16[100, 64]
   %b = mlc.strided %w : f16[64, 128]
   %y = tiled.matmul %a, %b : f32[64, 128]
-  tiled.store %out[128*m + n] = %y guards [m < 100]
+  %sums = tiled.reduce_runs sum %y : f32[64, 128]
+  tiled.store %out[128*m + n] = %sums guards [m < 100]
 }
 // CHECK:      tiled.kernel @product(%x: f16[6400], %w: f16[8192]) -> (%out: f32[12800])
 // CHECK-NEXT:     over [m < 100, n < 128] schedule {tile = {m = 64, n = 128, k = 64}, stages = 4} {
 // CHECK-NEXT:   %a = mlc.strided %x : f16[100, 64]
 // CHECK-NEXT:   %b = mlc.strided %w : f16[64, 128]
 // CHECK-NEXT:   %y = tiled.matmul %a, %b : f32[64, 128]
-// CHECK-NEXT:   tiled.store %out[128*m + n] = %y guards [m < 100]
+// CHECK-NEXT:   %sums = tiled.reduce_runs sum %y : f32[64, 128]
+// CHECK-NEXT:   tiled.store %out[128*m + n] = %sums guards [m < 100]
 // CHECK-NEXT: }
 
 tiled.kernel @attend(%x: f16[16384], %bias: f16[128]) -> (%out: f32[16384])

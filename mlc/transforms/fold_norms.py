@@ -1,0 +1,259 @@
+"""Moves a norm that stands between two matmuls into their epilogues."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TypeGuard
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from mlc.dialects import core, graph, indexing
+from mlc.dialects.builder import Builder, users
+from mlc.dialects.kernel import RUN
+from mlc.dialects.op import Op
+from mlc.dialects.types import DType, type_of
+from mlc.targets import target_of
+from mlc.transforms.rewriting import reshaped_from, rewrite
+
+_LARGEST_WEIGHT = 2.0**14
+
+
+@dataclass(frozen=True)
+class FoldNorms(ModulePass):
+    """Rewrites `((x - mean)*scale*gain + bias) @ w` to multiply `x` itself, if weights are frozen.
+
+    With `v = gain*w`, that is `scale*(x @ v) - scale*mean*sum(v) + bias @ w`. The matmul that makes
+    `x` gives statistics for each run of its columns, and a small kernel combines them.
+    """
+
+    name = "fold-norms"
+
+    fewest: int = 1 << 22
+    """Elements. A smaller norm takes little longer than the kernel that combines statistics."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        config, sizes, target = core.config_of(op), core.Sizes(op), target_of(op)
+        if not config.freeze:
+            return
+        for function in core.functions(op):
+            frozen = _frozen_values(function)
+            products: dict[SSAValue, list[graph.MatmulOp]] = {}
+            for inner in function.body.ops:
+                if _is_projection(inner, frozen) and target.has_kernel(inner):
+                    products.setdefault(inner.operands[0], []).append(inner)
+            for left, matmuls in products.items():
+                is_large = sizes.hint(type_of(left).numel) >= self.fewest
+                norm = _norm_of(left, frozen) if is_large else None
+                if norm and len(users(left)) == len(matmuls) and _can_fold(norm, left):
+                    _fold(norm, matmuls)
+        rewrite(op, lambda op, build: None)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """`(x - mean) * product(scales) * product(gains) + bias`."""
+
+    x: SSAValue
+    mean: SSAValue | None = None
+    scales: tuple[tuple[str, SSAValue], ...] = ()
+    """Values of a row, each with `mul` or `div`."""
+    gains: tuple[SSAValue, ...] = ()
+    bias: SSAValue | None = None
+
+
+def _frozen_values(function: core.FuncOp) -> set[SSAValue]:
+    frozen = set[SSAValue](a for a, name in zip(function.body.args, function.weights) if name)
+    frozen -= {op.operands[0] for op in function.body.ops if isinstance(op, graph.AssignOp)}
+    for op in function.body.ops:
+        if not isinstance(op, core.ExternOp) and frozen.issuperset(op.operands):
+            frozen.update(op.results)
+    return frozen
+
+
+def _is_projection(op: object, frozen: set[SSAValue]) -> TypeGuard[graph.MatmulOp]:
+    if not isinstance(op, graph.MatmulOp) or op.patches:
+        return False
+    return len(op.type.shape) == 2 and op.operands[1] in frozen
+
+
+def _norm_of(value: SSAValue, frozen: set[SSAValue]) -> _Norm | None:
+    """The longest chain of a norm's steps that ends in `value`, and that nothing else uses."""
+    source = reshaped_from(value)
+    op, shape = source.owner, type_of(source).shape
+    if not isinstance(op, core.MapOp) or not op.type.dtype.is_float:
+        return None
+    whole = [x for x in op.operands if type_of(x).shape == shape]
+    if len(whole) != 1 or (op.function in ("sub", "div") and whole[0] is not op.operands[0]):
+        return None
+    (inner,), other = whole, next((x for x in op.operands if x is not whole[0]), None)
+    own = type_of(other).shape if other else ()
+    is_row = own == (*shape[:-1], 1)
+    if op.function == "sub" and is_row:
+        return _Norm(inner, other)
+    norm = _norm_of(inner, frozen)
+    if norm and norm.scales and not (inner.has_one_use() and source.has_one_use()):
+        return None
+    if op.function in ("mul", "div") and is_row and other and not (norm and norm.bias):
+        norm = norm or _Norm(inner)
+        return replace(norm, scales=(*norm.scales, (op.function, other)))
+    if norm is None or norm.bias or (other and (other not in frozen or set(own[:-1]) - {1})):
+        return None
+    if op.function == "mul" and other:
+        return replace(norm, gains=(*norm.gains, other))
+    return replace(norm, bias=other) if op.function in ("add", "cast") else None
+
+
+def _can_fold(norm: _Norm, left: SSAValue) -> bool:
+    x = type_of(norm.x)
+    fits = x.dtype.is_half and x.dtype is type_of(left).dtype and x.shape[-1] % RUN == 0
+    sums = _row_sums(norm)
+    return fits and bool(norm.scales and sums) and _follows_matmul(norm.x)
+
+
+def _follows_matmul(x: SSAValue, steps: int = 8) -> bool:
+    op = reshaped_from(x).owner
+    if not isinstance(op, core.MapOp) or not steps:
+        return isinstance(op, graph.MatmulOp)
+    whole = (operand for operand in op.operands if type_of(operand).shape == op.type.shape)
+    return any(_follows_matmul(operand, steps - 1) for operand in whole)
+
+
+def _row_sums(norm: _Norm) -> dict[graph.ReduceOp, list[SSAValue]] | None:
+    """The sums behind the norm's statistics, with the row's value that each is centred on."""
+    x, found = norm.x, {}
+    pending = [value for value in (norm.mean, *(scale for _, scale in norm.scales)) if value]
+    for value in pending:
+        op = value.owner
+        if isinstance(op, core.MapOp | core.ConstantOp):
+            pending += [operand for operand in op.operands if operand not in pending]
+            continue
+        if not isinstance(op, graph.ReduceOp) or (op.kind, op.dims) != (
+            "sum",
+            (len(op.type.shape) - 1,),
+        ):
+            return None
+        match _operands(op.operands[0], "mul"):
+            case [a, b] if a is b and _operands(a, "sub")[:1] == [x]:
+                found[op] = _operands(a, "sub")[1:]
+                pending += found[op]
+            case factors if op.operands[0] is x or factors == [x, x]:
+                found[op] = []
+            case _:
+                return None
+    return found
+
+
+def _operands(value: SSAValue, function: str) -> list[SSAValue]:
+    op = value.owner
+    return list(op.operands) if isinstance(op, core.MapOp) and op.function == function else []
+
+
+def _run_sums(terms: SSAValue, build: Builder) -> SSAValue:
+    """`[..., runs]`, with the rows innermost in memory, which is how an epilogue holds them."""
+    shape = type_of(terms).shape[:-1]
+    sums = build.reshape(build.reduce("sum", terms, [len(shape)]), shape)
+    order = (len(shape) - 1, *range(len(shape) - 1))
+    return build.materialize(sums, indexing.dense_strides(shape, order))
+
+
+class _Statistics:
+    """Sums over the rows of `x`, from sums over their runs."""
+
+    def __init__(self, x: SSAValue) -> None:
+        assert isinstance(x.owner, Op) and x.owner.next_op is not None
+        self.x, self.early = x, Builder(x.owner.next_op)
+        *rows, width = type_of(x).shape
+        self.runs = self.early.reshape(x, (*rows, width // RUN, RUN))
+        # Squares are taken about each run's own mean, so that a large mean cancels nothing.
+        last = [len(rows) + 1]
+        mean = self.early.map("mul", self.early.reduce("sum", self.runs, last), 1 / RUN)
+        centred = self.early.map("sub", self.runs, mean)
+        self.totals = _run_sums(self.runs, self.early)
+        self.spreads = _run_sums(self.early.map("mul", centred, centred), self.early)
+
+    def squares(self, centre: SSAValue, build: Builder) -> SSAValue:
+        """For each run, the sum of `(x - centre)**2`."""
+        offset = build.map("sub", build.map("mul", self.totals, 1 / RUN), centre)
+        return build.map("fma", build.map("mul", offset, offset), RUN, self.spreads)
+
+    def replace(self, op: graph.ReduceOp, centre: list[SSAValue]) -> None:
+        if centre:
+            terms = self.squares(centre[0], Builder(op))
+        elif op.operands[0] is self.x:
+            terms = self.totals
+        else:
+            terms = _run_sums(self.early.map("mul", self.runs, self.runs), self.early)
+        op.operands[0] = terms
+
+
+def _fold(norm: _Norm, matmuls: list[graph.MatmulOp]) -> None:
+    build, statistics = Builder(matmuls[0]), _Statistics(norm.x)
+    for op, centre in (_row_sums(norm) or {}).items():
+        statistics.replace(op, centre)
+    left, last = type_of(matmuls[0].operands[0]), [len(type_of(norm.x).shape) - 1]
+    _hoist([op.operands[1] for op in matmuls], matmuls[0])
+
+    def vector(value: SSAValue) -> SSAValue:
+        return build.reshape(value, (1, type_of(value).numel))
+
+    weights = [build.cast(build.transpose(op.operands[1]), DType.f32) for op in matmuls]
+    gained = weights
+    for gain in norm.gains:
+        gained = [build.map("mul", w, vector(gain)) for w in gained]
+    unit = _unit(gained, build) if left.dtype is DType.f16 else build.constant(1, DType.f32)
+
+    scale = build.reshape(unit, ())
+    for function, value in norm.scales:
+        scale = build.map(function, scale, value)
+    shift = None
+    if norm.mean:
+        # A constant row must give exactly the bias, and its scale may be huge.
+        spread = build.reduce("sum", statistics.squares(norm.mean, build), last)
+        scale = build.map("mul", scale, build.cast(build.map("ne", spread, 0), DType.f32))
+        shift = build.reshape(build.map("mul", scale, norm.mean), (left.shape[0], 1))
+    scale, x = build.reshape(scale, (left.shape[0], 1)), build.reshape(norm.x, left.shape)
+
+    for op, weight, product in zip(matmuls, weights, gained):
+        folded = build.materialize(build.map("div", product, unit, dtype=left.dtype))
+        rest = build.constant(0, DType.f32)
+        if norm.bias:
+            rest = vector(build.reduce("sum", build.map("mul", weight, vector(norm.bias)), [1]))
+        result, rest = _with_own_bias(op, rest, build)
+        if shift:
+            sums = vector(build.reduce("sum", build.map("neg", folded), [1]))
+            rest = build.map("fma", shift, sums, rest)
+        raw = build.matmul(x, build.transpose(folded), DType.f32)
+        result.replace_all_uses_with(
+            build.map("fma", raw, scale, rest, dtype=type_of(result).dtype)
+        )
+
+
+def _unit(weights: list[SSAValue], build: Builder) -> SSAValue:
+    """What to divide the weights by, so that fp16 neither overflows nor drops their last bits."""
+    largest = build.constant(1e-30, DType.f32)
+    for weight in weights:
+        size = build.map("abs", weight)
+        finite = build.map("where", build.map("lt", size, math.inf), size, 0)
+        largest = build.map("maximum", largest, build.reduce("max", finite, [0, 1]))
+    return build.map("mul", largest, 1 / _LARGEST_WEIGHT)
+
+
+def _with_own_bias(op: graph.MatmulOp, rest: SSAValue, build: Builder) -> tuple[SSAValue, SSAValue]:
+    """The value that the matmul and its bias give, and `rest` with that bias added."""
+    match users(op.result):
+        case [core.MapOp(function="add", operands=[op.result, bias]) as add] if (
+            isinstance(bias.owner, Block) and len(type_of(bias).shape) == 1
+        ):
+            return add.result, build.map("add", rest, bias)
+    return op.result, rest
+
+
+def _hoist(values: list[SSAValue], place: Op) -> None:
+    """Moves the ops that compute `values` in front of `place`."""
+    for op in (value.owner for value in values):
+        if isinstance(op, Op) and not op.is_before_in_block(place):
+            _hoist(list(op.operands), place)
+            op.detach()
+            Builder(place).add(op)
