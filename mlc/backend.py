@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
@@ -46,10 +46,11 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(options or {}, mode)
-    compiler = partial(_compile_aten, settings)
+    infer = partial(_compile_aten, settings)
+    train = partial(_compile_aten, replace(settings, freeze=False))
     try:
         with collector_paused():
-            compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), compiler)
+            compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), infer, train)
     except UnsupportedError as error:
         if settings.strict:
             raise

@@ -21,6 +21,7 @@ from mlc.errors import OptionError, unknown_name
 from mlc.transforms.alternate import Alternate
 from mlc.transforms.bufferize import Bufferize
 from mlc.transforms.fold_norms import FoldNorms
+from mlc.transforms.freeze import Freeze
 from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
 from mlc.transforms.lower_convolutions import LowerConvolutions
@@ -44,7 +45,9 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Legalize,
         SplitReductions,
         Simplify,
+        Freeze,
         Fuse,
+        Freeze,
         SplitDomains,
     ],
     "tiled": [Schedule, Alternate, Tile],

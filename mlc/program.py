@@ -19,6 +19,8 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc import compilation, evaluator, pipeline
 from mlc.collector import collector_paused
 from mlc.compilation import Report
+from mlc.dialects import core
+from mlc.dialects.functions import INIT, init_operands
 from mlc.dialects.levels import level_of
 from mlc.dialects.text import parse_module, print_module, read_text
 from mlc.errors import ArgumentError, OptionError, UnsupportedError
@@ -102,7 +104,10 @@ class Program:
 
         def run(device: torch.device, *arguments: Any) -> list[Any]:
             moved = [_on_cpu(x) if isinstance(x, Tensor) else x for x in arguments]
-            results = evaluator.evaluate(self.module, moved, dict(signature.sizes(moved)))
+            sizes = dict(signature.sizes(moved))
+            if (positions := init_operands(core.main_function(self.module))) is not None:
+                moved += evaluator.evaluate(self.module, [moved[p] for p in positions], sizes, INIT)
+            results = evaluator.evaluate(self.module, moved, sizes)
             for number in signature.written if device.type != "cpu" else ():
                 arguments[number].copy_(moved[number])
             return [x.to(device) if isinstance(x, Tensor) else x for x in results]

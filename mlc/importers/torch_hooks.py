@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -10,6 +11,8 @@ from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Any]
 
 _aten: Any = torch.ops.aten
 _SDPA = _aten.scaled_dot_product_attention.default
@@ -91,20 +94,22 @@ def trace_aten(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     table: Any,
-    compiler: Callable[[fx.GraphModule, Sequence[Any]], Any],
+    infer: Compiler,
+    train: Compiler,
 ) -> Callable[..., Any]:
-    """Runs AOTAutograd, which hands `compiler` each functional ATen graph."""
+    """Runs AOTAutograd, which hands each functional ATen graph to one of the two compilers."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    def compile_aten(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+    def compile_aten(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         if metadata := _metadata():
             # Left unset, this reads as "some are donated", and `retain_graph` is refused.
             metadata.bw_donated_idxs = []
         return compiler(graph, examples)
 
     backend = aot_autograd(
-        fw_compiler=compile_aten,
+        inference_compiler=partial(compile_aten, infer),
+        fw_compiler=partial(compile_aten, train),
         decompositions=table,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,

@@ -9,8 +9,9 @@ from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, graph, kernel
+from mlc.dialects import core, expr
 from mlc.dialects.builder import users
+from mlc.dialects.functions import init_function, init_operands, own_arguments, written_in_place
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
@@ -20,16 +21,20 @@ from mlc.runtime.tensors import Overlaps, has_strides, restrided
 class Signature:
     def __init__(self, module: ModuleOp) -> None:
         function = core.main_function(module)
-        self.types: list[Any] = list(function.body.arg_types)
-        self.weights = function.weights
+        arguments, written = own_arguments(function), written_in_place(function)
+        self.types: list[Any] = [argument.type for argument in arguments]
+        self.weights = function.weights[: len(arguments)]
         self._sources = size_sources(function)
         self._symbols = core.Sizes(module).symbols
         positions = iter(range(len(self.types)))
         self._names = [
             f"the weight {w!r}" if w else f"argument {next(positions)}" for w in self.weights
         ]
-        self.written = _written_arguments(module)
+        self.written = [argument.index for argument in arguments if argument in written]
         self._anywhere = _only_for_externs(function)
+        if init := init_function(module):
+            for_externs, positions = _only_for_externs(init), init_operands(function) or ()
+            self._anywhere -= {p for n, p in enumerate(positions) if n not in for_externs}
         self._overlaps: Overlaps | None = None
         self._expected = lru_cache(maxsize=64)(self._expected_for)
 
@@ -141,12 +146,3 @@ def _describe(value: object) -> str:
     if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
         return "a sparse or nested tensor"
     return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-
-
-def _written_arguments(module: ModuleOp) -> list[int]:
-    function, kernels = core.main_function(module), kernel.kernels_of(module)
-    written = {op.operands[0] for op in function.body.ops if isinstance(op, graph.AssignOp)}
-    for op in function.body.ops:
-        if isinstance(op, kernel.Invocation):
-            written.update(op.operands[kernels[op.callee].inputs :])
-    return [argument.index for argument in function.body.args if argument in written]

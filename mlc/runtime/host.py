@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from mlc.errors import UnsupportedError
 from mlc.runtime import timing
+from mlc.runtime.folded import Once
 from mlc.runtime.kernels import Kernels
 from mlc.runtime.launches import Argument, Buffer, Launch, Temporary, TensorMap, arena_bytes
 from mlc.runtime.tensors import flat, has_strides, random_tensor, restrided
@@ -19,6 +20,7 @@ __all__ = [
     "Kernels",
     "Launch",
     "Launches",
+    "Once",
     "Temporary",
     "TensorMap",
     "benchmark",

@@ -8,7 +8,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, host
+from mlc.dialects import core, expr, functions, host
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.kernel import kernels_of
 from mlc.dialects.op import Op
@@ -32,21 +32,18 @@ def python_size(value: Size) -> str:
 
 
 def print_host(module: ModuleOp, sources: Mapping[str, KernelSource]) -> str:
-    printer = _HostPrinter(module, sources)
-    function = core.main_function(module)
-    body = printer.body()
+    plans: list[dict[str, Any]] = []
+    printed = [
+        _HostPrinter(module, function, sources, plans).printed()
+        for function in functions.runnable_functions(module)
+    ]
     return render(
         "mlc.targets",
         "main.py.j2",
         target=repr(core.config_of(module).target),
         files=[repr(source.file_name) for source in sources.values()],
-        plans=printer.plans,
-        arguments=[
-            (printer.names[argument], argument.type, weight and repr(weight))
-            for argument, weight in zip(function.body.args, function.weights)
-        ],
-        body=body,
-        examples=[_example(argument, core.Sizes(module)) for argument in function.body.args],
+        plans=plans,
+        functions=printed,
     )
 
 
@@ -72,18 +69,40 @@ def _example(argument: SSAValue, sizes: core.Sizes) -> str:
 
 
 class _HostPrinter:
-    def __init__(self, module: ModuleOp, sources: Mapping[str, KernelSource]) -> None:
-        self.function = core.main_function(module)
-        self.sources = sources
+    def __init__(
+        self,
+        module: ModuleOp,
+        function: core.FuncOp,
+        sources: Mapping[str, KernelSource],
+        plans: list[dict[str, Any]],
+    ) -> None:
+        self.function, self.sources, self.plans = function, sources, plans
+        self.sizes = core.Sizes(module)
         self.kernels = kernels_of(module)
         self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
         self.size_sources = size_sources(self.function)
         self.symbols = sorted(source.symbol for source in self.size_sources)
         self.names: dict[SSAValue, str] = {a: f"arg{a.index}" for a in self.function.body.args}
-        self.plans: list[dict[str, Any]] = []
+
+    def printed(self) -> dict[str, Any]:
+        arguments = functions.own_arguments(self.function)
+        return {
+            "name": self.function.symbol,
+            "is_init": self.function.symbol == functions.INIT,
+            "arguments": [
+                (self.names[argument], argument.type, weight and repr(weight))
+                for argument, weight in zip(arguments, self.function.weights)
+            ],
+            "body": self.body(),
+            "examples": [_example(argument, self.sizes) for argument in arguments],
+        }
 
     def body(self) -> list[str]:
         lines: list[str] = []
+        if (positions := functions.init_operands(self.function)) is not None:
+            folded = self.function.body.args[len(functions.own_arguments(self.function)) :]
+            weights = ", ".join(["device", *(f"arg{position}" for position in positions)])
+            lines.append(f"[{', '.join(self.names[x] for x in folded)}] = init({weights})")
         for symbol, number, part, dim, formula in self.size_sources:
             given = f"arg{number}" + ("" if part == "value" else f".{part}({dim})")
             lines.append(f"{symbol} = {python_size(formula).replace('given', given)}")

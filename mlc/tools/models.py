@@ -20,6 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 
 from mlc import compilation, debug
 from mlc.dialects import core
+from mlc.dialects.functions import own_arguments
 from mlc.dialects.text import parse_module, read_text
 from mlc.errors import ArgumentError, MlcError, OptionError, UnsupportedError, unknown_name
 from mlc.options import Options, parse_options
@@ -117,10 +118,12 @@ def _blaming(subject: str, file: Path | None = None) -> Iterator[None]:
 
 def _from_mlir(flags: Namespace, device: torch.device, runs: bool) -> Model:
     module = parse_module(read_text(flags.model), flags.model)
-    names, config = core.main_function(module).weights, core.config_of(module)
-    options = parse_options(
-        {"target": config.target, "autotune": config.autotune} | _options(flags)
-    )
+    function, config = core.main_function(module), core.config_of(module)
+    names = function.weights[: len(own_arguments(function))]
+    recorded = {
+        name: getattr(config, name) for name in ("target", "autotune", "freeze", "precision")
+    }
+    options = parse_options(recorded | _options(flags))
     # A file that describes its GPU keeps that description.
     compilation.configure(module, options, torch.device("cpu") if config.parent else device)
     if options.strict and (fallbacks := compilation.Report.of(module).fallbacks):

@@ -9,6 +9,7 @@ from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 
 from mlc.dialects import core, expr
+from mlc.dialects.functions import own_arguments
 from mlc.dialects.types import SizeType, TensorType, type_of
 from mlc.errors import OptionError, unknown_name
 from mlc.runtime.tensors import random_tensor
@@ -28,7 +29,7 @@ def complete(
     sizes = hints | _sizes_of(function, supplied) | dict(chosen_sizes)
     generator = torch.Generator().manual_seed(seed)
     values: list[Any] = []
-    for argument, weight in zip(function.body.args, function.weights):
+    for argument, weight in zip(own_arguments(function), function.weights):
         given = supplied.get(argument.index)
         if isinstance(argument.type, SizeType):
             values.append(

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, fused
+from mlc.dialects.functions import repeated_functions
 from mlc.dialects.kernel import kernels_of
 from mlc.dialects.types import type_of
 from mlc.targets import target_of
@@ -32,7 +33,7 @@ class Alternate(ModulePass):
             return
         kernels, sizes = kernels_of(op), core.Sizes(op)
         first_calls: dict[str, fused.CallOp] = {}
-        for function in core.functions(op):
+        for function in repeated_functions(op):
             for call in function.body.ops:
                 if isinstance(call, fused.CallOp):
                     first_calls.setdefault(call.callee, call)

@@ -10,19 +10,21 @@ from xdsl.passes import ModulePass
 from mlc.dialects import core, expr, host
 from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
+from mlc.dialects.functions import repeated_functions
 
 
 @dataclass(frozen=True)
 class PlanMemory(ModulePass):
     """Gives an arena offset to each buffer that only launches use, between two extern calls.
 
-    The arena is shared by all programs, so nothing may stay in it while other code runs.
+    The arena is shared by all programs, so nothing may stay in it while other code runs. It never
+    shrinks, so `@init` does not use it.
     """
 
     name = "plan-memory"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in core.functions(op):
+        for function in repeated_functions(op):
             if not any(isinstance(inner, host.TemporaryOp) for inner in function.body.ops):
                 for alloc, offset in _offsets(_lifetimes(function)).items():
                     temporary = host.TemporaryOp((), alloc.type, offset=offset)
