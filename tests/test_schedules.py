@@ -17,11 +17,11 @@ def long_ragged_linear():
     return lambda x, w, b, r: (x @ w + b).relu() + r, [torch.randn(s, dtype=half) for s in shapes]
 
 
-def causal_attention():
+def causal_attention(dtype=half, length=410):
     def run(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    return run, [torch.randn(1, 3, 410, 40, dtype=half) for _ in range(3)]
+    return run, [torch.randn(1, 3, length, 40, dtype=dtype) for _ in range(3)]
 
 
 def long_sum(dtype):
@@ -46,6 +46,7 @@ CASES = {
     "linear": long_ragged_linear,
     "gated": PROGRAMS["gated_pair"],
     "causal": causal_attention,
+    "causal_fp32": lambda: causal_attention(torch.float32, 140),
     "heads_of_72": PROGRAMS["attention_with_heads_of_72"],
     "softmax": lambda: (lambda x: x.softmax(1), [torch.randn(11, 1000)]),
 }

@@ -173,7 +173,7 @@ def _pieces(x):
 
 @triton.jit
 def dot_f32(a, b, total):
-    """`total + a @ b` at fp32's accuracy, by the method of the CUDA target's `matmul_f32.cuh`."""
+    """`total + a @ b` at fp32's accuracy, by the method of the CUDA target's `pieces.cuh`."""
     a0, a1, a2 = _pieces(a)
     b0, b1, b2 = _pieces(b)
     small = tl.dot(a0, b1, tl.dot(a1, b0, tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))))

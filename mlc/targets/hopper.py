@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 _HOPPER = 90
 _MOST_BATCH_DIMS = 3
-_WIDEST_HEAD = 256
+_WIDEST_HEAD = {DType.f16: 256, DType.bf16: 256, DType.f32: 128}
 
 
 class HopperTarget(Target):
@@ -23,14 +23,12 @@ class HopperTarget(Target):
             return dtype.is_half and op.groups == 1
         if sum(size != 1 for size in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
             return False
+        if isinstance(op, graph.AttentionOp):
+            widest, heads = _WIDEST_HEAD.get(dtype, 0), [x.shape[-1] for x in operands]
+            return all(isinstance(width, int) and 1 < width <= widest for width in heads)
         if dtype is DType.f32:  # The vendor has the kernels for TF32.
-            return isinstance(op, graph.MatmulOp) and not self.config.allow_tf32
-        if dtype is DType.f8:
-            return isinstance(op, graph.MatmulOp)
-        if not dtype.is_half:
-            return False
-        heads = [operand.shape[-1] for operand in operands if isinstance(op, graph.AttentionOp)]
-        return all(isinstance(width, int) and 1 < width <= _WIDEST_HEAD for width in heads)
+            return not self.config.allow_tf32
+        return dtype.is_half or dtype is DType.f8
 
 
 def by_anchor(definition: kernel.Kernel, rows: T, matmul: T, attention: T) -> T:

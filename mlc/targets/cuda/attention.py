@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from mlc.dialects import core, expr, fused
+from mlc.dialects.expr import Size
 from mlc.dialects.kernel import Attention, Kernel, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
@@ -12,7 +13,7 @@ from mlc.targets.cuda import spelling, tensor_cores
 from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Held
-from mlc.targets.tensor_maps import is_column_major
+from mlc.targets.tensor_maps import TensorMap, is_column_major
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class AttentionSchedule(CudaSchedule):
 
     def live_values(self, kernel: Kernel) -> int:
         """Registers for scores, weights and the result."""
-        return self.tile["k"] * 3 // 4 + _widths(kernel)[1] // 2
+        return self.tile["k"] * 3 // 4 + head_widths(kernel)[1] // 2
 
     def shared_bytes(self, kernel: Kernel) -> int:
-        q_blocks, v_blocks = (-(-width // 64) for width in _widths(kernel))
+        q_blocks, v_blocks = (-(-width // 64) for width in head_widths(kernel))
         queries = self.query_stages * (q_blocks * self.tile["m"] * 128 + BARRIER_BYTES)
         keys = self.stages * (max(q_blocks, v_blocks) * self.tile["k"] * 128 + BARRIER_BYTES)
         return queries + keys + self.consumers * STAGING_BYTES
 
     def faults(self, kernel: Kernel) -> dict[str, bool]:
-        columns = expr.round_up(_widths(kernel)[1], 32)
+        columns = expr.round_up(head_widths(kernel)[1], 32)
         return {
             "q, k and v must be contiguous along the head": any(
                 map(is_column_major, main_loop(kernel, Attention).operands)
@@ -65,7 +66,7 @@ class AttentionSchedule(CudaSchedule):
         }
 
 
-def _widths(definition: Kernel) -> tuple[int, int]:
+def head_widths(definition: Kernel) -> tuple[int, int]:
     """The head sizes of the keys and of the values, as the tensor cores see them."""
     _, k, v = (type_of(x).shape[-1] for x in main_loop(definition, Attention).operands)
     assert isinstance(k, int) and isinstance(v, int)
@@ -83,7 +84,7 @@ class AttentionModel:
         self.keys = sizes.hint(type_of(self.attention.operands[1]).shape[-2])
 
     def candidates(self) -> Iterator[AttentionSchedule]:
-        columns = expr.round_up(_widths(self.kernel)[1], 32)
+        columns = expr.round_up(head_widths(self.kernel)[1], 32)
         # A modifier needs registers of its own.
         most = 200 - 56 * self.attention.has_modifier
         for rows, keys, cluster, turns in product(
@@ -121,14 +122,14 @@ class AttentionModel:
         tiles = self.batches * -(-self.queries // (rows * cluster)) * cluster
         together = min(schedule.resident, -(-tiles // self.multiprocessors))
         consumers = schedule.consumers * together
-        multiply = consumers * sum(_widths(self.kernel)) / 24
+        multiply = consumers * sum(head_widths(self.kernel)) / 24
         # Fewer consumers leave more of the softmax's latencies exposed.
         softmax = (1.6, 2.25, 3)[consumers - 1] * (6.3 + len(self.attention.body.ops) / 2)
         step = keys * tensor_cores.soft_maximum(multiply, softmax) + 60 * consumers
         step *= 1.2 if schedule.stages < 4 and steps > 1 else 1
         step *= 0.985 if schedule.turns and steps > 2 else 1
         # Sharing loads helps where the copy engine is slow: on rows that are not whole lines.
-        step *= 1 if cluster == 1 else 0.98 if _widths(self.kernel)[1] % 64 else 1.01
+        step *= 1 if cluster == 1 else 0.98 if head_widths(self.kernel)[1] % 64 else 1.01
         ends = (1000 + 500 * (schedule.query_stages == 1)) / together
         return -(-tiles // (self.multiprocessors * together)) * (steps * step + ends)
 
@@ -140,14 +141,16 @@ def schedules(
     return sorted(model.candidates(), key=model.cycles)
 
 
-def emit(file: KernelFile) -> KernelSource:
-    schedule, attention = AttentionSchedule.of(file.kernel), main_loop(file.kernel, Attention)
+def attention_code(
+    file: KernelFile, function: str, box_keys: int
+) -> tuple[TensorCoreCode, list[TensorMap], dict[str, Size]]:
+    """The hooks and the call of a main loop, its operands, and the constants that every one has."""
+    attention, tile = main_loop(file.kernel, Attention), file.kernel.tile
     q, k, _ = attention.operands
-    keys, (width, value_width) = schedule.tile["k"], _widths(file.kernel)
     code = TensorCoreCode(file)
-    maps = code.operands(attention.operands, [schedule.tile["m"], *[keys // schedule.cluster] * 2])
+    maps = code.operands(attention.operands, [tile["m"], box_keys, box_keys])
 
-    scores = file.code(Axis("m", 2, 1, 8), Axis("k", keys // 8, 2, 8))
+    scores = file.code(Axis("m", 2, 1, 8), Axis("k", tile["k"] // 8, 2, 8))
     scores.values[attention.body.args[0]] = Held("values", WHOLE)
     modifier = list(core.ops_of(attention.body))[:-1]
     result = attention.modified_score if attention.has_modifier else None
@@ -156,19 +159,28 @@ def emit(file: KernelFile) -> KernelSource:
     lengths = ", ".join(file.index(type_of(x).shape[-2]) for x in (q, k))
     scale = spelling.constant(attention.scale, DType.f32)
     code.lines.append(
-        f"attention<Schedule>({code.batch_count}, {lengths}, {scale}, "
+        f"{function}<Schedule>({code.batch_count}, {lengths}, {scale}, "
         "operand, fetch_scores, modify, fetch, finish);"
     )
-    launch = tensor_cores.launch_shape(schedule.consumers, 200)
-    dtype = tensor_cores.element_type(q)
-    constants = {
-        "WIDTH": width,
-        "VALUE_WIDTH": value_width,
-        "KEYS": keys,
+    constants: dict[str, Size] = {
+        "WIDTH": head_widths(file.kernel)[0],
         "BY_LANES": code.by_lanes,
         "CAUSAL": attention.causal,
-        "MODIFIED": attention.has_modifier or attention.scale <= 0,
         "ZERO_MASKED_ROWS": attention.zero_masked_rows,
+    }
+    return code, maps, constants
+
+
+def emit(file: KernelFile) -> KernelSource:
+    schedule, attention = AttentionSchedule.of(file.kernel), main_loop(file.kernel, Attention)
+    keys, value_width = schedule.tile["k"], head_widths(file.kernel)[1]
+    code, maps, constants = attention_code(file, "attention", keys // schedule.cluster)
+    launch = tensor_cores.launch_shape(schedule.consumers, 200)
+    dtype = tensor_cores.element_type(attention.operands[0])
+    constants |= {
+        "VALUE_WIDTH": value_width,
+        "KEYS": keys,
+        "MODIFIED": attention.has_modifier or attention.scale <= 0,
         "REGISTERS": launch["registers"],
     }
     for name in ("stages", "query_stages", "consumers", "turns", "cluster", "backwards"):

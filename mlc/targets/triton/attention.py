@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, fused, indexing, kernel
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
-from mlc.dialects.types import type_of
+from mlc.dialects.types import DType, type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
 from mlc.targets.analysis import next_power_of_two
@@ -23,7 +23,9 @@ def _pieces(window: SSAValue) -> list[tuple[int, int]]:
     assert isinstance(width, int)
     whole = max(next_power_of_two(width), 16)
     rest = max(next_power_of_two(width - whole // 2), 16)
-    return [(0, whole // 2), (whole // 2, rest)] if rest < whole // 2 else [(0, whole)]
+    # The products of fp32 have two accumulators, and those of a wide head would not fit at once.
+    is_cut = rest < whole // 2 or (type_of(window).dtype is DType.f32 and whole > 64)
+    return [(0, whole // 2), (whole // 2, rest)] if is_cut else [(0, whole)]
 
 
 def schedules(
@@ -32,11 +34,18 @@ def schedules(
     attention = kernel.main_loop(definition, kernel.Attention)
     *batch, queries, _ = map(sizes.hint, definition.extents.values())
     width = max(sum(_pieces(x)[-1]) for x in attention.operands)
-    is_large = math.prod(batch) * (queries // 128) >= 2 * multiprocessors and width <= 128
-    shapes = [(128, 64, 8), (128, 64, 4), (128, 128, 8)]
-    shapes.insert(is_large, (64, 64, 4))
-    columns, stages = sum(_pieces(attention.operands[2])[-1]), 3 if width <= 128 else 2
-    shapes = shapes if width <= 128 else shapes[:1]
+    is_large = math.prod(batch) * (queries // 128) >= 2 * multiprocessors
+    if type_of(attention.operands[0]).dtype is DType.f32:
+        # The pieces of fp32 take many registers, so wide heads meet few keys at a time.
+        keys = 64 if width <= 64 else 32
+        shapes, stages = [(128, keys, 8), (64, keys // 2, 4), (128, keys // 2, 8)], 2
+        shapes.insert(is_large, (64, keys, 4))
+    elif width <= 128:
+        shapes, stages = [(128, 64, 8), (128, 64, 4), (128, 128, 8)], 3
+        shapes.insert(is_large, (64, 64, 4))
+    else:
+        shapes, stages = [(64, 64, 4)], 2
+    columns = sum(_pieces(attention.operands[2])[-1])
     return [TritonSchedule({"m": m, "n": columns, "k": k}, warps, stages) for m, k, warps in shapes]
 
 
@@ -62,15 +71,16 @@ def emit(code: TileCode) -> KernelSource:
     code.lines.append(f'top = tl.full([{rows}, 1], float("-inf"), tl.float32)')
     code.lines.append(f"total = tl.zeros([{rows}, 1], tl.float32)")
 
+    dot = "prelude.dot_f32" if type_of(q).dtype is DType.f32 else "tl.dot"
     end = spelling.index(keys)
     end = f"tl.minimum({end}, (tile_m + 1) * {rows})" if attention.causal else end
     with code.block(f"for start in range(0, {end}, {step}):"):
         code.span("key", f"tl.cast(start, {code.index_type})", step, is_column=False)
         code.span("k", f"tl.cast(start, {code.index_type})", step, is_column=True)
+        code.lines.append(f"scores = tl.zeros([{rows}, {step}], tl.float32)")
         for number, piece in enumerate(_pieces(k)):
-            earlier = ", scores" * bool(number)
             code.lines.append(
-                f"scores = tl.dot(q{number}, {_load(code, k, 'key', step, piece)}.T{earlier})"
+                f"scores = {dot}(q{number}, {_load(code, k, 'key', step, piece)}.T, scores)"
             )
         code.define(attention.body.args[0], f"scores * {attention.scale!r}")
         code.add(list(core.ops_of(attention.body))[:-1])
@@ -88,9 +98,7 @@ def emit(code: TileCode) -> KernelSource:
         code.lines.append(f"weights = weights.to({spelling.type_name(type_of(v).dtype)})")
         for number, piece in enumerate(_pieces(v)):
             values = _load(code, v, "key", step, piece)
-            code.lines.append(
-                f"result{number} = tl.dot(weights, {values}, result{number} * shrink)"
-            )
+            code.lines.append(f"result{number} = {dot}(weights, {values}, result{number} * shrink)")
 
     code.lines.append(
         "inverse = "

@@ -1,0 +1,102 @@
+"""fp32 attention kernels: their schedules and their source."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from mlc.dialects import core, expr, fused
+from mlc.dialects.kernel import Attention, Kernel, main_loop
+from mlc.dialects.types import type_of
+from mlc.targets import KernelSource
+from mlc.targets.cuda import tensor_cores
+from mlc.targets.cuda.attention import attention_code, head_widths
+from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product
+from mlc.targets.tensor_maps import is_column_major
+
+_KEYS = 64
+_PANEL = 64 * _KEYS
+"""The elements of the keys or values in one slot of a ring."""
+_PLANE_STAGES = 3
+
+
+@dataclass(frozen=True)
+class F32AttentionSchedule(CudaSchedule):
+    stages: int
+    """Slots for panels of keys and of values that are not yet split."""
+    blocks: int
+    turns: bool = False
+
+    @property
+    def consumers(self) -> int:
+        return self.tile["m"] // 64
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        queries = self.tile["m"] * -(-head_widths(kernel)[0] // 32) * 128 + BARRIER_BYTES
+        floats = self.stages * (4 * _PANEL + BARRIER_BYTES)
+        planes = _PLANE_STAGES * (6 * _PANEL + BARRIER_BYTES)
+        return queries + floats + planes + self.consumers * STAGING_BYTES
+
+    def faults(self, kernel: Kernel) -> dict[str, bool]:
+        return {
+            "q, k and v must be contiguous along the head": any(
+                map(is_column_major, main_loop(kernel, Attention).operands)
+            ),
+            "tile.m must be 64 or 128": self.tile["m"] not in (64, 128),
+            "tile.n must be a multiple of 16, up to 128": self.tile["n"] not in range(16, 129, 16),
+            f"tile.k must be {_KEYS}": self.tile["k"] != _KEYS,
+            "the stages do not fit in shared memory": self.shared_bytes(kernel) > SHARED_BYTES,
+            "turns need more than one consumer": self.turns and self.consumers == 1,
+        }
+
+
+def schedules(
+    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
+) -> list[F32AttentionSchedule]:
+    *batch, queries, columns = (max(sizes.hint(n), 1) for n in definition.extents.values())
+    keys = sizes.hint(type_of(main_loop(definition, Attention).operands[1]).shape[-2])
+
+    def cycles(schedule: F32AttentionSchedule) -> float:
+        rows, width = schedule.tile["m"], schedule.tile["n"]
+        tiles = sizes.hint(expr.product(batch)) * -(-queries // rows) * -(-columns // width)
+        # A second consumer hides most of the softmax.
+        exposed = 300 if schedule.turns else 800
+        step = 12 * schedule.consumers * (head_widths(definition)[0] + width) + exposed
+        return -(-tiles // multiprocessors) * (-(-keys // _KEYS) * step + 10 * width)
+
+    # Blocks that divide the result's columns repeat the scores, but fill idle multiprocessors.
+    widths = dict.fromkeys(-(-columns // (16 * parts)) * 16 for parts in (1, 2, 4))
+    found = (
+        F32AttentionSchedule({"m": rows, "n": width, "k": _KEYS}, 4, multiprocessors, turns)
+        for (rows, turns), width in product(((64, False), (128, True), (128, False)), widths)
+    )
+    return sorted((s for s in found if not any(s.faults(definition).values())), key=cycles)
+
+
+def emit(file: KernelFile) -> KernelSource:
+    schedule = F32AttentionSchedule.of(file.kernel)
+    columns, consumers = schedule.tile["n"], schedule.consumers
+    code, maps, constants = attention_code(file, "attention_f32", _KEYS)
+    launch = tensor_cores.launch_shape(consumers, 200, has_assistants=True)
+    constants |= {
+        "COLUMNS": columns,
+        "ACROSS": file.kernel.tile_counts["n"],
+        "PLANE_STAGES": _PLANE_STAGES,
+        "STAGING_BYTES": consumers * STAGING_BYTES,
+        "FETCH_EARLY": columns <= 64 or consumers == 1,
+        "REGISTERS": launch["registers"],
+    }
+    for name in ("stages", "consumers", "turns", "backwards"):
+        constants[name.upper()] = getattr(schedule, name)
+    return file.render(
+        code.lines,
+        maps,
+        header="attention_f32.cuh",
+        dtype="f32",
+        schedule=constants,
+        products=[
+            Product("bf16", _KEYS, from_registers=True),
+            Product("bf16", columns // -(-columns // 64), False, True, from_registers=True),
+        ],
+        threads=launch["threads"],
+        shared_bytes=schedule.shared_bytes(file.kernel),
+    )
