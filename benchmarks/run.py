@@ -45,7 +45,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "triton": {"target": "triton"},
     "cuda-tuned": {"target": "cuda", "autotune": True, "freeze": True},
     "triton-tuned": {"target": "triton", "autotune": True, "freeze": True},
-    "cuda-fp8": {"target": "cuda", "precision": "fp8"},
+    "cuda-frozen": {"target": "cuda", "freeze": True},
+    "triton-frozen": {"target": "triton", "freeze": True},
+    "cuda-fp8": {"target": "cuda", "precision": "fp8", "freeze": True},
     "inductor": {},
 }
 

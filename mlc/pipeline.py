@@ -25,6 +25,7 @@ from mlc.transforms.freeze import Freeze
 from mlc.transforms.fusion import Fuse
 from mlc.transforms.legalize import Legalize
 from mlc.transforms.lower_convolutions import LowerConvolutions
+from mlc.transforms.merge_projections import MergeProjections
 from mlc.transforms.plan_memory import PlanMemory
 from mlc.transforms.quantize import Quantize
 from mlc.transforms.raise_attention import RaiseAttention
@@ -40,6 +41,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Simplify,
         RaiseAttention,
         LowerConvolutions,
+        MergeProjections,
         Quantize,
         FoldNorms,
         Legalize,

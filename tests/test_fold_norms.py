@@ -124,3 +124,19 @@ def test_a_norm_stays_if_its_result_is_needed_or_weights_may_change():
     assert not is_folded(
         mlc.lower(model, args).apply("simplify,fold-norms{fewest=0}").lower("fused")
     )
+
+
+def test_frozen_projections_that_are_cut_into_heads_become_one_matmul(device, target):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = nn.Linear(48, 64), nn.Linear(48, 32), nn.Linear(48, 32)
+
+        def forward(self, x):
+            q, k, v = (p(x).unflatten(-1, (-1, 16)).transpose(1, 2) for p in self.children())
+            return nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    model, args = Heads().to(device, half), (torch.randn(2, 20, 48, dtype=half),)
+    program = mlc.lower(model, on(device, args), target=target, freeze=True)
+    assert program.report().launches == 2
+    check(program.build(), model, args, device)

@@ -80,3 +80,13 @@ def image_map(value: SSAValue, patches: Patches, pixels: int) -> TensorMap:
     lower = (-patches.padding[1], -patches.padding[0])
     upper = (patches.padding[1] - patches.reach(1), patches.padding[0] - patches.reach(0))
     return whole._replace(corners=(lower, upper, (patches.stride[1], patches.stride[0])))
+
+
+def woven(held: TensorMap) -> TensorMap:
+    """Boxes of 32 rows, ordered so that each thread of a product gets 8 consecutive columns."""
+    (width, rows, *batch), (_, step, *steps) = held.shape, held.strides
+    return held._replace(
+        shape=(width, 2, rows // 8, 4, *batch),
+        strides=(1, step, 8 * step, 2 * step, *steps),
+        box=(held.box[0], 2, 4, 4, *held.box[2:]),
+    )

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, graph, indexing
@@ -15,6 +14,8 @@ from mlc.dialects.kernel import RUN
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
 from mlc.targets import target_of
+from mlc.transforms.freeze import frozen_values
+from mlc.transforms.projections import Projection, projections
 from mlc.transforms.rewriting import reshaped_from, rewrite
 
 _LARGEST_WEIGHT = 2.0**14
@@ -34,21 +35,19 @@ class FoldNorms(ModulePass):
     """Elements. A smaller norm takes little longer than the kernel that combines statistics."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        config, sizes, target = core.config_of(op), core.Sizes(op), target_of(op)
-        if not config.freeze:
-            return
-        for function in core.functions(op):
-            frozen = _frozen_values(function)
-            products: dict[SSAValue, list[graph.MatmulOp]] = {}
-            for inner in function.body.ops:
-                if _is_projection(inner, frozen) and target.has_kernel(inner):
-                    products.setdefault(inner.operands[0], []).append(inner)
-            for left, matmuls in products.items():
-                is_large = sizes.hint(type_of(left).numel) >= self.fewest
-                norm = _norm_of(left, frozen) if is_large else None
-                if norm and len(users(left)) == len(matmuls) and _can_fold(norm, left):
-                    _fold(norm, matmuls)
-        rewrite(op, lambda op, build: None)
+        frozen, sizes, target = frozen_values(op), core.Sizes(op), target_of(op)
+        for left, readers in projections(op, frozen).items():
+            is_large = sizes.hint(type_of(left).numel) >= self.fewest
+            if (
+                is_large
+                and len(users(left)) == len(readers)
+                and target.has_kernel(readers[0].matmul)
+            ):
+                norm = _norm_of(left, frozen)
+                if norm and _can_fold(norm, left):
+                    _fold(norm, readers)
+        if frozen:
+            rewrite(op, lambda op, build: None)
 
 
 @dataclass(frozen=True)
@@ -61,21 +60,6 @@ class _Norm:
     """Values of a row, each with `mul` or `div`."""
     gains: tuple[SSAValue, ...] = ()
     bias: SSAValue | None = None
-
-
-def _frozen_values(function: core.FuncOp) -> set[SSAValue]:
-    frozen = set[SSAValue](a for a, name in zip(function.body.args, function.weights) if name)
-    frozen -= {op.operands[0] for op in function.body.ops if isinstance(op, graph.AssignOp)}
-    for op in function.body.ops:
-        if not isinstance(op, core.ExternOp) and frozen.issuperset(op.operands):
-            frozen.update(op.results)
-    return frozen
-
-
-def _is_projection(op: object, frozen: set[SSAValue]) -> TypeGuard[graph.MatmulOp]:
-    if not isinstance(op, graph.MatmulOp) or op.patches:
-        return False
-    return len(op.type.shape) == 2 and op.operands[1] in frozen
 
 
 def _norm_of(value: SSAValue, frozen: set[SSAValue]) -> _Norm | None:
@@ -188,12 +172,14 @@ class _Statistics:
         op.operands[0] = terms
 
 
-def _fold(norm: _Norm, matmuls: list[graph.MatmulOp]) -> None:
+def _fold(norm: _Norm, readers: list[Projection]) -> None:
+    matmuls = [reader.matmul for reader in readers]
     build, statistics = Builder(matmuls[0]), _Statistics(norm.x)
     for op, centre in (_row_sums(norm) or {}).items():
         statistics.replace(op, centre)
     left, last = type_of(matmuls[0].operands[0]), [len(type_of(norm.x).shape) - 1]
-    _hoist([op.operands[1] for op in matmuls], matmuls[0])
+    for reader in readers:
+        reader.prepare_before(matmuls[0])
 
     def vector(value: SSAValue) -> SSAValue:
         return build.reshape(value, (1, type_of(value).numel))
@@ -215,12 +201,12 @@ def _fold(norm: _Norm, matmuls: list[graph.MatmulOp]) -> None:
         shift = build.reshape(build.map("mul", scale, norm.mean), (left.shape[0], 1))
     scale, x = build.reshape(scale, (left.shape[0], 1)), build.reshape(norm.x, left.shape)
 
-    for op, weight, product in zip(matmuls, weights, gained):
+    for (_, bias, result), weight, product in zip(readers, weights, gained):
         folded = build.materialize(build.map("div", product, unit, dtype=left.dtype))
-        rest = build.constant(0, DType.f32)
+        rest = build.cast(vector(bias), DType.f32) if bias else build.constant(0, DType.f32)
         if norm.bias:
-            rest = vector(build.reduce("sum", build.map("mul", weight, vector(norm.bias)), [1]))
-        result, rest = _with_own_bias(op, rest, build)
+            moved = build.reduce("sum", build.map("mul", weight, vector(norm.bias)), [1])
+            rest = build.map("add", rest, vector(moved))
         if shift:
             sums = vector(build.reduce("sum", build.map("neg", folded), [1]))
             rest = build.map("fma", shift, sums, rest)
@@ -238,22 +224,3 @@ def _unit(weights: list[SSAValue], build: Builder) -> SSAValue:
         finite = build.map("where", build.map("lt", size, math.inf), size, 0)
         largest = build.map("maximum", largest, build.reduce("max", finite, [0, 1]))
     return build.map("mul", largest, 1 / _LARGEST_WEIGHT)
-
-
-def _with_own_bias(op: graph.MatmulOp, rest: SSAValue, build: Builder) -> tuple[SSAValue, SSAValue]:
-    """The value that the matmul and its bias give, and `rest` with that bias added."""
-    match users(op.result):
-        case [core.MapOp(function="add", operands=[op.result, bias]) as add] if (
-            isinstance(bias.owner, Block) and len(type_of(bias).shape) == 1
-        ):
-            return add.result, build.map("add", rest, bias)
-    return op.result, rest
-
-
-def _hoist(values: list[SSAValue], place: Op) -> None:
-    """Moves the ops that compute `values` in front of `place`."""
-    for op in (value.owner for value in values):
-        if isinstance(op, Op) and not op.is_before_in_block(place):
-            _hoist(list(op.operands), place)
-            op.detach()
-            Builder(place).add(op)

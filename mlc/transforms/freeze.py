@@ -38,13 +38,25 @@ class Freeze(ModulePass):
                         _move(op, function, frozen, stored)
 
 
+def frozen_values(module: ModuleOp) -> set[SSAValue]:
+    """The values of `@main` that this pass can compute once."""
+    mains = [function for function in core.functions(module) if function.symbol == "main"]
+    if not (core.config_of(module).freeze and mains):
+        return set()
+    results = (result for op in _frozen_ops(module, mains[0]) for result in op.results)
+    return {*_frozen_arguments(mains[0]), *results}
+
+
+def _frozen_arguments(main: core.FuncOp) -> set[SSAValue]:
+    written, named = functions.written_in_place(main), list(zip(main.body.args, main.weights))
+    changing = {name for x, name in named if x in written} | {None}
+    return {x for x, name in named if name not in changing and _is_static(x)}
+
+
 def _frozen_ops(module: ModuleOp, main: core.FuncOp) -> dict[Op, None]:
     """The ops that give the same at every call, and whose results nothing can change. In order."""
     written, kernels = functions.written_in_place(main), kernel.kernels_of(module)
-    changing = {name for x, name in zip(main.body.args, main.weights) if x in written} | {None}
-    known: set[SSAValue] = {
-        x for x, name in zip(main.body.args, main.weights) if name not in changing and _is_static(x)
-    }
+    known = _frozen_arguments(main)
     frozen: dict[Op, None] = {}
     for op in core.ops_of(main.body):
         # Of a fallback, and of an op that needs no operand, it is not known that it is not random.

@@ -56,7 +56,8 @@ class _Quantizer:
     def matmul(self, op: graph.MatmulOp, build: Builder) -> SSAValue:
         a, b = op.operands[0], build.transpose(op.operands[1])
         bound = self.bound(a, a, build) if self.follows_product(a) else None
-        a8, a_scale = _scaled(a, bound or _largest(a, [1], build), build)
+        rows = a if bound is None else self.coarse(a, build)
+        a8, a_scale = _scaled(rows, bound or _largest(a, [1], build), build)
         b8, b_scale = _scaled(b, _largest(b, [1], build), build)
         product = build.matmul(a8, build.transpose(b8), DType.f32)
         product = build.map("mul", build.map("mul", product, a_scale), build.transpose(b_scale))
@@ -69,6 +70,22 @@ class _Quantizer:
         op = value.owner
         is_elementwise = isinstance(op, core.MapOp | graph.ViewOp)
         return value in self.factors or (is_elementwise and self.follows_product(op.operands[0]))  # pyright: ignore
+
+    def coarse(self, value: SSAValue, build: Builder) -> SSAValue:
+        """An epilogue in fewer instructions, since FP8 follows and the main loop is short."""
+        op = value.owner
+        is_step = isinstance(op, core.MapOp | graph.ViewOp) and value.has_one_use()
+        if value in self.factors or not is_step or len(type_of(value).shape) < 2:
+            return value
+        assert isinstance(op, core.MapOp | graph.ViewOp)
+        first, *others = (self.coarse(x, build) for x in op.operands)
+        if isinstance(op, graph.ViewOp):
+            return build.view(first, op.index, op.type.shape)
+        if op.function == "add" and getattr(first.owner, "function", "") == "mul":
+            return build.map("fma", *first.owner.operands, *others)  # pyright: ignore
+        if op.function == "gelu":
+            return _coarse_gelu(first, build)
+        return build.map(op.function, first, *others)
 
     def bound(self, value: SSAValue, matrix: SSAValue, build: Builder) -> SSAValue | None:
         """For each row of `matrix`, a number that no element of `value` in that row exceeds."""
@@ -99,6 +116,16 @@ class _Quantizer:
 
 
 _BOUNDED_BY_SUM = ("cast", "neg", "abs", "gelu", "tanh", "add", "sub", "maximum", "minimum")
+
+
+def _coarse_gelu(x: SSAValue, build: Builder) -> SSAValue:
+    """To an absolute 2e-4. The polynomial is log2 of the normal distribution's tail."""
+    size = build.map("abs", x)
+    exponent = build.map("fma", size, -0.0279, -0.4875)
+    for coefficient in (-1.1414, -1.0):
+        exponent = build.map("fma", exponent, size, coefficient)
+    tail = build.map("exp2", exponent)
+    return build.map("fma", build.map("neg", size), tail, build.map("maximum", x, 0))
 
 
 def _largest(value: SSAValue, dims: range | list[int], build: Builder) -> SSAValue:

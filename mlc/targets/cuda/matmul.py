@@ -4,13 +4,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlc.dialects import expr
-from mlc.dialects.kernel import Kernel, Matmul, main_loop
+from mlc.dialects.kernel import Kernel, Matmul, epilogue_of, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
 from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
-from mlc.targets.tensor_maps import TensorMap, image_map, is_column_major, tensor_map
+from mlc.targets.tensor_maps import (
+    TensorMap,
+    image_map,
+    is_column_major,
+    moving_batch_dims,
+    tensor_map,
+    woven,
+)
 
 
 class Operands:
@@ -27,6 +34,29 @@ class Operands:
         # The tensor cores call an operand transposed if it is not contiguous along the depth.
         self.left_transposed = is_column_major(self.left)
         self.right_transposed = not is_column_major(self.rights[0])
+        self.by_lanes = tensor_cores.goes_by_lanes(kernel)
+        self.can_weave = (
+            not (self.right_transposed or self.by_lanes or self.is_f32)
+            and kernel.extents["n"] % 8 == 0
+            and len(moving_batch_dims(kernel)) <= 1
+        )
+        loads = tensor_cores.early_loads(epilogue_of(kernel))
+        self._row_loads = [] if self.by_lanes else tensor_cores.row_loads(loads)  # pyright: ignore
+        self._chunk_loads = [
+            (op.type.dtype.size, "m" in expr.symbols(op.offset))
+            for op in loads
+            if op not in self._row_loads
+        ]
+
+    def row_registers(self, slabs: int) -> int:
+        """For what the epilogue loads once for each row."""
+        return sum(2 * slabs if "m" in expr.symbols(op.offset) else 1 for op in self._row_loads)
+
+    def chunk_registers(self, slabs: int) -> int:
+        """For what it loads for each 32 columns."""
+        if self.by_lanes:
+            return sum(16 * slabs if by_row else 1 for _, by_row in self._chunk_loads)
+        return sum(2 * size * (2 * slabs if by_row else 1) for size, by_row in self._chunk_loads)
 
     @cached_property
     def steps(self) -> expr.Size:
@@ -44,6 +74,8 @@ class MatmulSchedule(CudaSchedule):
     pingpong: bool = False
     cluster: int = 1
     split: int = 1
+    direct: bool = False
+    """Whether the right operands are woven as they load, so that sums need no rearranging."""
 
     @property
     def sharers(self) -> int:
@@ -52,16 +84,31 @@ class MatmulSchedule(CudaSchedule):
 
     @property
     def staging_bytes(self) -> int:
-        return self.consumers * STAGING_BYTES * (self.split == 1)
+        return self.consumers * STAGING_BYTES * (self.split == 1 and not self.direct)
+
+    @property
+    def slabs(self) -> int:
+        """Of 64 rows, for each consumer."""
+        return self.tile["m"] // (64 * self.sharers)
 
     def accumulators(self, operands: Operands) -> int:
         """For each consumer thread."""
         count = self.tile["m"] * self.tile["n"] * operands.groups // (128 * self.sharers)
         return 3 * count + 48 if operands.is_f32 else count
 
+    def spare_registers(self, operands: Operands) -> int:
+        """Those that the loads of the epilogue's chunks can have."""
+        limit = {1: 216, 2: 208, 3: 136}[self.consumers]
+        return limit - self.accumulators(operands) - operands.row_registers(self.slabs)
+
+    def live_values(self, operands: Operands) -> int:
+        """Registers for the sums and for the epilogue's first loads."""
+        loads = operands.row_registers(self.slabs) + operands.chunk_registers(self.slabs)
+        return self.accumulators(operands) + loads
+
     def fetches_early(self, operands: Operands) -> bool:
         """Whether registers are left to start the epilogue's loads before the main loop."""
-        return self.accumulators(operands) <= 160
+        return self.spare_registers(operands) >= operands.chunk_registers(self.slabs)
 
     def stage_bytes(self, operands: Operands) -> int:
         extent = self.tile["m"] + operands.groups * self.tile["n"]
@@ -79,7 +126,7 @@ class MatmulSchedule(CudaSchedule):
         rows, columns, groups = self.tile["m"], self.tile["n"], operands.groups
         row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 16
         is_cooperative = not self.pingpong and self.cluster == 1
-        chunks = rows // 16 * -(-columns // 32) + self.split - 1
+        chunks = (4 * self.sharers * -(-columns // 32) + self.split - 1) * self.slabs
         sums_fit = chunks * groups * 2048 <= self.stages * self.stage_bytes(operands)
         may_split = is_cooperative and not self.blocks and sums_fit and self.split <= 8
         rules = {
@@ -106,6 +153,8 @@ class MatmulSchedule(CudaSchedule):
             or may_split,
             "split needs a step for each block": self.split == 1
             or expr.non_negative(operands.steps - self.split),
+            "direct needs operands that can be woven, whole chunks and no split": not self.direct
+            or (operands.can_weave and columns % 32 == 0 and self.split == 1),
             "fp32 takes 64 rows for each of 1 or 2 consumers": not operands.is_f32
             or (is_cooperative and rows == row_unit <= 128 and not operands.op.patches),
         }
@@ -131,14 +180,16 @@ def emit(file: KernelFile) -> KernelSource:
     else:
         maps = code.operands(operands.op.operands, [left_rows, *[right_rows] * operands.groups])
         geometry = "NoPatches{}"
-    code.epilogue(operands.op)
+    maps[1:] = map(woven, maps[1:]) if schedule.direct else maps[1:]
+    code.epilogue(operands.op, schedule.slabs)
     sizes = ", ".join(map(file.index, (rows, columns, operands.depth)))
     code.lines.append(
-        f"matmul<Schedule>({code.batch_count}, {sizes}, {geometry}, operand, fetch, finish);"
+        f"matmul<Schedule>({code.batch_count}, {sizes}, {geometry}, "
+        "operand, Fetches(fetch_rows, fetch), finish);"
     )
 
     launch = tensor_cores.launch_shape(
-        schedule.consumers, schedule.accumulators(operands), operands.is_f32
+        schedule.consumers, schedule.live_values(operands), operands.is_f32
     )
     constants = {
         "ROWS": tile["m"],
@@ -150,11 +201,14 @@ def emit(file: KernelFile) -> KernelSource:
         "OVERLAP_N": columns % 8 == 0 or (code.by_lanes and not operands.right_transposed),
         "BY_LANES": code.by_lanes,
         "FETCH_EARLY": schedule.fetches_early(operands),
+        "SPARE": schedule.spare_registers(operands),
         "A_TRANSPOSED": operands.left_transposed,
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],
     }
-    for name in "stages consumers pingpong cluster split panel backwards staging_bytes".split():  # noqa: SIM905
+    for (
+        name
+    ) in "stages consumers pingpong cluster split direct panel backwards staging_bytes".split():  # noqa: SIM905
         constants[name.upper()] = getattr(schedule, name)
     product = Product(
         operands.dtype.name,

@@ -54,11 +54,6 @@ class MatmulModel:
         self.streamed_bytes = sum(type_of(op.buffer).dtype.size for op in streams)
         buffers = map(type_of, definition.body.args)
         self.bytes = sum(sizes.hint(buffer.numel) * buffer.dtype.size for buffer in buffers)
-        loads = [op for op in accesses if op.results]
-        # Two chunks' loads are in flight, each of one or two rows of eight elements.
-        self.fetch_registers = sum(
-            4 * op.type.dtype.size * (1 + ("m" in expr.symbols(op.offset))) for op in loads
-        )
 
     def tiles(self, schedule: MatmulSchedule) -> int:
         down = -(-self.rows // (schedule.tile["m"] * schedule.cluster)) * schedule.cluster
@@ -85,7 +80,10 @@ class MatmulModel:
                 max(_L2_PANEL_BYTES // (columns * column_bytes), 8), -(-self.columns // columns)
             )
             blocks = max(self.multiprocessors // cluster, 1) * cluster * (split == 1)
-            schedule = MatmulSchedule(tile, 0, consumers, panel, blocks, pingpong, cluster, split)
+            direct = operands.can_weave and columns % 32 == 0 and split == 1
+            schedule = MatmulSchedule(
+                tile, 0, consumers, panel, blocks, pingpong, cluster, split, direct
+            )
             is_one_wave = self.waves(schedule) == 1
             if (is_one_wave and pingpong) or (split > 1 and not is_one_wave):
                 continue
@@ -96,10 +94,8 @@ class MatmulModel:
                 stages, _MOST_STAGES, max(-(-self.steps // split), 4) if is_one_wave else stages
             )
             schedule = replace(schedule, stages=stages)
-            registers = schedule.accumulators(operands) + self.fetch_registers
-            registers += 16 * operands.groups
-            registers = schedule.accumulators(operands) if operands.is_f32 else registers
-            fits = registers <= {1: 240, 2: 220, 3: 152}[consumers] or (rows, columns) <= (64, 64)
+            registers = schedule.live_values(operands) * (not operands.is_f32)
+            fits = registers <= {1: 228, 2: 224, 3: 140}[consumers] or (rows, columns) <= (64, 64)
             if (
                 stages >= 3 - operands.is_f32
                 and fits
@@ -121,7 +117,7 @@ class MatmulModel:
         from_memory = width / schedule.cluster * bytes_per_row / 5000 * min(2000 / self.rows, 1)
         step = soft_maximum(multiply, from_l2, from_memory, 1100 / (schedule.stages - 1), 170)
         if self.waves(schedule) > 2:  # Long runs hit the power limit, and loads cost power.
-            step += 0.9 * (rows + width / schedule.cluster)
+            step += 2.0 * rows + 0.45 * width / schedule.cluster
         # Sharing narrow right operands saves little, and ties two blocks together.
         return step * (1 + (schedule.cluster - 1) * 170 / (self.columns * operands.groups + 430))
 

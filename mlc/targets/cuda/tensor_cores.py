@@ -1,17 +1,19 @@
 """What matmul and attention kernels share: operands for the copy engine, and generated hooks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, tiled
-from mlc.dialects.kernel import Kernel, Store, epilogue_of
+from mlc.dialects.kernel import Kernel, Load, Matmul, Store, epilogue_of
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, pattern
 from mlc.targets.cuda.source import KernelFile
-from mlc.targets.cuda.tile_code import WHOLE, Axis, Held, TileCode
+from mlc.targets.cuda.tile_code import WHOLE, Axis, Grain, Held, TileCode
 from mlc.targets.tensor_maps import TensorMap, batch_coordinates, moving_batch_dims, tensor_map
 
 STAGING_BYTES = 8192
@@ -28,6 +30,20 @@ class Product(NamedTuple):
     a_transposed: bool = False
     b_transposed: bool = False
     from_registers: bool = False
+
+
+@dataclass(frozen=True)
+class _SlabAxis(Axis):
+    """After each `per_slab` rows, a thread's next ones are 64 further on."""
+
+    per_slab: int
+
+    def position(self, counter: str, grain: Grain) -> str:
+        if grain is Grain.ONE or self.vectors == self.per_slab:
+            return super().position(counter, grain)
+        return (
+            f"m0 + {counter} % {self.per_slab} * {self.stride} + {counter} / {self.per_slab} * 64"
+        )
 
 
 class TensorCoreCode:
@@ -55,31 +71,34 @@ class TensorCoreCode:
         self.lines += ["};", ""]
         return maps
 
-    def epilogue(self, anchor: Op) -> None:
-        """Adds `fetch` and `finish`, for a thread's share of 16 rows and 32 columns."""
-        rows, width = (Axis("m", 16, 1, 1), 1) if self.by_lanes else (Axis("m", 2, 1, 8), 8)
-        code = self.file.code(rows, Axis("n", 1, width, 32))
+    def epilogue(self, anchor: Op, slabs: int = 1) -> None:
+        """Adds `fetch` and `finish`, for a thread's share of 32 columns of each slab."""
+        rows, stride, width = (16, 1, 1) if self.by_lanes else (2, 8, 8)
+        code = self.file.code(
+            _SlabAxis("m", slabs * rows, 1, stride, rows), Axis("n", 1, width, 32)
+        )
         for group, result in enumerate(anchor.results):
             code.values[result] = Held(f"values[{group}]", WHOLE)
-        self.hooks(code, epilogue_of(self.file.kernel), "fetch", "finish")
+        ops, more = epilogue_of(self.file.kernel), ""
+        if isinstance(anchor, Matmul):
+            by_row = [] if self.by_lanes else row_loads(ops)
+            self._fetch(code, by_row, "fetch_rows", "Index batch, Index m0", "by_row")
+            ops, more = [op for op in ops if op not in by_row], ", auto& by_row"
+        self.hooks(code, ops, "fetch", "finish", more=more)
 
     def hooks(
-        self, code: TileCode, ops: list[Op], first: str, second: str, result: SSAValue | None = None
+        self,
+        code: TileCode,
+        ops: list[Op],
+        first: str,
+        second: str,
+        result: SSAValue | None = None,
+        more: str = "",
     ) -> None:
         """Adds two functions: one that starts the loads of `ops`, and one that does the rest."""
-        early = [op for op in ops if isinstance(op, tiled.LoadOp) and not op.checks]
-        corner = f"Index batch, Index m0, Index {code.axes[1].name}0"
-        indices = [line.strip() for line in self._batch_indices()]
-        with code.block(f"auto {first} = [&]({corner}) INLINE {{", "};"):
-            fields = "".join(f" {code.declare_load(op, 'fetched.')};" for op in early)
-            code.lines += [*indices, f"struct {{{fields} }} fetched;"]
-            for op in early:
-                code.load(op)
-            code.lines.append("return fetched;")
-        with code.block(
-            f"auto {second} = [&]({corner}, auto& fetched, auto& values) INLINE {{", "};"
-        ):
-            code.lines += indices
+        early, corner = early_loads(ops), f"Index batch, Index m0, Index {code.axes[1].name}0"
+        self._fetch(code, early, first, corner, "fetched")
+        with self._function(code, second, f"{corner}, auto& fetched, auto& values{more}"):
             code.add(op for op in ops if op not in early)
             if result is not None:
                 code.lines.append(
@@ -87,10 +106,41 @@ class TensorCoreCode:
                 )
         self.lines += [*code.lines, ""]
 
+    def _fetch(
+        self, code: TileCode, loads: list[tiled.LoadOp], name: str, parameters: str, holder: str
+    ) -> None:
+        with self._function(code, name, parameters):
+            fields = "".join(f" {code.declare_load(op, holder + '.')};" for op in loads)
+            code.lines.append(f"struct {{{fields} }} {holder};")
+            for op in loads:
+                code.load(op)
+            code.lines.append(f"return {holder};")
+
+    @contextmanager
+    def _function(self, code: TileCode, name: str, parameters: str) -> Iterator[None]:
+        with code.block(f"auto {name} = [&]({parameters}) INLINE {{", "};"):
+            code.lines += [line.strip() for line in self._batch_indices()]
+            yield
+
     def _batch_indices(self) -> list[str]:
         parts = self.file.split("batch", self.batch, list(self.batch))
         assignments = ", ".join(f"{name} = {value}" for name, value in parts.items())
         return [f"  const Index {assignments};"] if parts else []
+
+
+def early_loads(ops: list[Op]) -> list[tiled.LoadOp]:
+    return [op for op in ops if isinstance(op, Load) and not op.checks]  # pyright: ignore
+
+
+def row_loads(ops: list[Op]) -> list[tiled.LoadOp]:
+    """The loads that give the same for every column."""
+
+    def names(op: Load) -> set[str]:
+        return {
+            n for size in (op.offset, *(b.value for b in op.guards)) for n in expr.symbols(size)
+        }
+
+    return [op for op in early_loads(ops) if "n" not in names(op)]
 
 
 def goes_by_lanes(kernel: Kernel) -> bool:
@@ -108,11 +158,15 @@ def launch_shape(consumers: int, live_values: int, has_assistants: bool = False)
     """
     if consumers == 1 and has_assistants:
         return {"threads": 256, "registers": 0}
-    if consumers == 1 or (consumers == 2 and live_values <= 64):
+    if consumers == 1 or (consumers == 2 and live_values <= 96 and not has_assistants):
         return {"threads": 128 * consumers + 32, "registers": 0}
     return {
         "threads": 128 * consumers + 128,
-        "registers": 232 - 8 * has_assistants if consumers == 2 else 160,
+        "registers": 160
+        if consumers == 3
+        else 224
+        if has_assistants
+        else 232 + 8 * (live_values > 200),
     }
 
 

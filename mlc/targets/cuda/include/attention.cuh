@@ -14,29 +14,42 @@ constexpr float LOG2_E = 1.44269504088896340736f;
 
 // The running maximum and sum of a thread's two rows. A row's scores are spread over four threads.
 template <bool IN_LOG2> struct Softmax {
+  static constexpr int ALWAYS = -0x7fffffff - 1;
   float top[2] = {-infinity(), -infinity()}, sum[2] = {}, shrink[2];
+  // Weights may grow to 256 before the maximum moves, so that it seldom does. These are the bits of
+  // the score that reaches that, or ALWAYS if it is negative or too large to be precise.
+  int limit[2] = {ALWAYS, ALWAYS};
+  bool has_moved;
+
+  DEVICE float shift(int row) const { return top[row] == -infinity() ? 0 : top[row]; }
+
+  template <int COUNT> DEVICE void move(const float (&scores)[COUNT], float scale, int row) {
+    constexpr float HEADROOM = IN_LOG2 ? 8 : 8 / LOG2_E;
+    float peak = scores[2 * row], before = top[row];
+    EACH(COUNT / 4, 2) peak = fmax(peak, scores[4 * i + 2 * row + j]);
+    UNROLL for (int mask = 1; mask <= 2; ++mask) peak = fmax(peak, bit_cast<float>(shuffle_xor(bit_cast<u32>(peak), mask)));
+    if (IN_LOG2) peak *= scale;
+    if (peak > before + HEADROOM / 2) top[row] = peak;
+    shrink[row] = approximate_exp2((before - shift(row)) * (IN_LOG2 ? 1 : LOG2_E));
+    sum[row] *= shrink[row];
+    float highest = (top[row] + HEADROOM) * (IN_LOG2 ? approximate_reciprocal(scale) : 1);
+    limit[row] = highest > 0 && top[row] < 1e6f ? bit_cast<int>(highest) : ALWAYS;
+  }
 
   // Turns scores into weights, and sets `shrink` to the factor that earlier weights now need.
   // With IN_LOG2 the scores are still to be multiplied by `scale`, which includes log2(e).
-  template <int COUNT> DEVICE void update(float (&scores)[COUNT], float scale) {
-    UNROLL for (int row = 0; row < 2; ++row) {
-      float peak = scores[2 * row];
-      EACH(COUNT / 4, 2) peak = fmax(peak, scores[4 * i + 2 * row + j]);
-      UNROLL for (int mask = 1; mask <= 2; ++mask) peak = fmax(peak, bit_cast<float>(shuffle_xor(bit_cast<u32>(peak), mask)));
-      // Weights may grow to 256 before the maximum moves, so that it seldom does.
-      if (IN_LOG2) peak *= scale;
-      if (!(peak > top[row] + (IN_LOG2 ? 8 : 8 / LOG2_E))) peak = top[row];
-      float shift = peak == -infinity() ? 0 : peak;
-      shrink[row] = approximate_exp2((top[row] - shift) * (IN_LOG2 ? 1 : LOG2_E));
-      top[row] = peak;
-      float partial[2] = {sum[row] * shrink[row], 0};
-      EACH(COUNT / 4, 2) {
-        // A modifier may give scores like -1e9, which must be subtracted before they are scaled.
-        float& score = scores[4 * i + 2 * row + j];
-        score = approximate_exp2(IN_LOG2 ? fma(score, scale, -shift) : (score - shift) * LOG2_E);
-        partial[j] += score;
-      }
-      sum[row] = partial[0] + partial[1];
+  template <int COUNT> DEVICE void update(float (&scores)[COUNT], float scale, bool is_first = false) {
+    // One instruction gives the largest of three integers, but only of two floats.
+    int peak[2] = {ALWAYS, ALWAYS};
+    EACH(1, COUNT) peak[j / 2 % 2] = maximum(peak[j / 2 % 2], bit_cast<int>(scores[j]));
+    has_moved = is_first || any_in_warp(peak[0] >= limit[0] || peak[1] >= limit[1]);
+    shrink[0] = shrink[1] = 1;
+    if (has_moved) move(scores, scale, 0), move(scores, scale, 1);
+    EACH(1, COUNT) {
+      // A modifier may give scores like -1e9, which must be subtracted before they are scaled.
+      float base = shift(j / 2 % 2);
+      scores[j] = approximate_exp2(IN_LOG2 ? fma(scores[j], scale, -base) : (scores[j] - base) * LOG2_E);
+      sum[j / 2 % 2] += scores[j];
     }
   }
 
@@ -142,7 +155,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         wgmma_commit();
       };
 
-      auto weigh = [&](u32 step) INLINE {
+      auto weigh = [&](u32 step, bool is_first) INLINE {
         u32 first_key = step * KEYS;
         pin(scores);
         if constexpr (S::MODIFIED) {
@@ -159,7 +172,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
             if (j / 2 * 8 + j % 2 >= visible) scores[j / 2 * 4 + 2 * i + j % 2] = -infinity();
           }
         }
-        softmax.update(scores, scale * LOG2_E);
+        softmax.update(scores, scale * LOG2_E, is_first);
       };
 
       auto pack_weights = [&]() INLINE {
@@ -172,7 +185,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       turns.pass();
       wgmma_wait<0>();
       k.release();
-      weigh(0);
+      weigh(0, true);
       pack_weights();
       auto next = ring.take();
       NO_UNROLL for (u32 step = 1; step < at.steps; ++step) {
@@ -184,15 +197,14 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
         turns.pass();
         wgmma_wait<1>();
         k.release();
-        weigh(step);
+        weigh(step, false);
         // The assembler would move the next wait in front of the softmax, but not across this loop.
         pin(scores);
         next = ring.take();
         wgmma_wait<0>();
         pin(output), pin(weights);
         v.release();
-        if (any_in_warp(softmax.shrink[0] != 1 || softmax.shrink[1] != 1))
-          EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= softmax.shrink[j / 2 % 2];
+        if (softmax.has_moved) EACH(1, S::VALUE_WIDTH / 2) output[0][j] *= softmax.shrink[j / 2 % 2];
         pack_weights();
       }
       q.release();

@@ -13,53 +13,67 @@ template <bool INTERLEAVED = false> DEVICE u32 first_row() {
 }
 
 // Runs a generated epilogue over a warpgroup's accumulators: SLABS of 64 rows, each holding GROUPS
-// results of COLUMNS columns side by side.
+// results of COLUMNS columns side by side. It takes a chunk of 32 columns at a time.
 //
-// The tensor cores leave each thread with pairs of columns. A warp passes 16 x 32 of them at a time
-// through shared memory, after which a thread has 8 consecutive columns of two rows, 8 rows apart.
-// Where rows are not aligned for that, BY_LANES gives it one column of all 16 rows instead.
-// `fetch(m, n)` starts the epilogue's loads for those, and `finish(m, n, fetched, values)` does
-// the rest. Fetches run two chunks ahead, the first ones during the main loop.
-template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, class Fetch, class Finish>
+// The tensor cores leave each thread with pairs of columns, and the epilogue wants 8 consecutive
+// ones of two rows, 8 rows apart, in each slab. Either the right operand's columns were loaded in an
+// order that makes the pairs consecutive (DIRECT), or each warp passes them through shared memory.
+// Where rows are not aligned for 8 columns, BY_LANES gives a thread one column of the warp's 16 rows.
+//
+// `fetch(m, n)` starts the epilogue's loads for a chunk, and `finish(m, n, fetched, values)` does
+// the rest. Fetches run as far ahead as SPARE registers, and those of finished chunks, allow.
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, bool DIRECT, int SPARE, class Fetch, class Finish>
 struct Epilogue {
-  static constexpr int ACROSS = ceil_div(COLUMNS, 32), CHUNKS = SLABS * ACROSS;
-  static constexpr int AHEAD = CHUNKS < 2 ? 1 : 2;
+  static constexpr int CHUNKS = ceil_div(COLUMNS, 32), ROWS = BY_LANES ? 16 : 2, WIDTH = BY_LANES ? 1 : 8;
   Fetch fetch;
   Finish finish;
-  u32 own_row, own_column;
-  decltype(fetch(0, 0)) fetched[AHEAD];
+  u32 row, first_column;
+  decltype(fetch(0, 0)) fetched[CHUNKS];
 
-  DEVICE u32 row(int chunk) const { return own_row + chunk / ACROSS * 64; }
-  DEVICE u32 column(int chunk) const { return own_column + chunk % ACROSS * 32 - 16 * is_idle(chunk); }
+  using Values = float[GROUPS][SLABS * ROWS][WIDTH];
+  using Accumulators = float[SLABS][GROUPS * COLUMNS / 2];
+
+  DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
+    row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
+    first_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * 8);
+  }
+
+  DEVICE u32 column(int chunk) const { return first_column + chunk * 32 - 16 * is_idle(chunk); }
 
   // A tile may end in the middle of a chunk. Threads past its end fetch what their neighbours do.
   static DEVICE bool is_idle(int chunk) {
-    return COLUMNS % 32 == 16 && chunk % ACROSS == ACROSS - 1 && thread_index() & (BY_LANES ? 16 : 2);
+    return COLUMNS % 32 == 16 && chunk == CHUNKS - 1 && thread_index() & (BY_LANES ? 16 : 2);
   }
 
-  DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
-    own_row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
-    own_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * 8);
+  // How many chunks have been fetched once `done` are finished.
+  DEVICE int fetched_after(int done) const {
+    int room = (SPARE + done * 16 * SLABS * GROUPS) / ceil_div(sizeof(fetched[0]), 4);
+    return minimum(done + maximum(minimum(room, 3), 1), +CHUNKS);
   }
 
-  DEVICE void start() {
-    UNROLL for (int chunk = 0; chunk < AHEAD; ++chunk) fetched[chunk] = fetch(row(chunk), column(chunk));
+  DEVICE void fetch_between(int first, int end) {
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+      if (first <= chunk && chunk < end) fetched[chunk] = fetch(row, column(chunk));
   }
 
-  using Values = float[BY_LANES ? 16 : 2][BY_LANES ? 1 : 8];
-  using Accumulators = float[SLABS][GROUPS * COLUMNS / 2];
+  DEVICE void start() { fetch_between(0, fetched_after(0)); }
 
-  // A chunk takes 2 KB. The exclusive-or spreads both directions over all banks.
-  template <class Store> static DEVICE void write(u32 place, const Accumulators& accumulators, int group, int chunk, Store store) {
-    u32 lane = thread_index() % 32;
+  // The four values of pair `j` of a chunk: two columns of the upper row, then of the lower.
+  static DEVICE const float* pair(const Accumulators& accumulators, int slab, int group, int chunk, int j) {
+    int first = chunk * 32 + 8 * j;
+    return accumulators[slab] + (group * COLUMNS + (first < COLUMNS ? first : 0)) / 2;
+  }
+
+  // A slab of a chunk takes 2 KB for each warp. The exclusive-or spreads both directions over all banks.
+  template <class Store>
+  static DEVICE void write(u32 place, const Accumulators& accumulators, int slab, int group, int chunk, Store store) {
     UNROLL for (int j = 0; j < 4; ++j) {
-      int first = chunk % ACROSS * 32 + 8 * j;
-      const float* a = accumulators[chunk / ACROSS] + (group * COLUMNS + (first < COLUMNS ? first : 0)) / 2;
-      store(place + j * 512 + (lane ^ j) * 16, a[0], a[1], a[2], a[3]);
+      const float* a = pair(accumulators, slab, group, chunk, j);
+      store(place + j * 512 + (thread_index() % 32 ^ j) * 16, a[0], a[1], a[2], a[3]);
     }
   }
 
-  static DEVICE void read(u32 place, Values& v) {
+  static DEVICE void read(u32 place, float (*v)[WIDTH]) {
     u32 lane = thread_index() % 32;
     if constexpr (BY_LANES) {
       UNROLL for (int source = 0; source < 8; ++source) {
@@ -74,31 +88,29 @@ struct Epilogue {
     }
   }
 
-  // Calls `visit(chunk, chunk % AHEAD)` in a real loop, which keeps the code small.
-  template <class Visit> DEVICE void for_chunks(Visit visit) {
-    NO_UNROLL for (int round = 0; round < CHUNKS; round += AHEAD) {
-      UNROLL for (int ahead = 0; ahead < AHEAD; ++ahead) {
-        int chunk = round + ahead;
-        if (CHUNKS % AHEAD && chunk == CHUNKS) break;
-        visit(chunk, ahead);
-        if (chunk + AHEAD < CHUNKS) fetched[ahead] = fetch(row(chunk + AHEAD), column(chunk + AHEAD));
+  // `gather(chunk, group, slab, rows)` fills in values, for each chunk that `is_wanted`.
+  template <class IsWanted, class Gather> DEVICE void for_chunks(IsWanted is_wanted, Gather gather) {
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      if (is_wanted(chunk)) {
+        Values values;
+        EACH(GROUPS, SLABS) gather(chunk, i, j, values[i] + j * ROWS);
+        if (!is_idle(chunk)) finish(row, column(chunk), fetched[chunk], values);
       }
+      fetch_between(fetched_after(chunk), fetched_after(chunk + 1));
     }
   }
 
   DEVICE void run(const Accumulators& accumulators, u32 staging) {
     staging += thread_index() / 32 * 2048;
-    for_chunks([&](int chunk, int ahead) INLINE {
-      Values values[GROUPS];
-      UNROLL for (int group = 0; group < GROUPS; ++group) {
-        // Registers can only be named by constants.
-        UNROLL for (int c = ahead; c < CHUNKS; c += AHEAD)
-          if (c == chunk) write(staging, accumulators, group, c, [](auto... all) INLINE { store_shared4(all...); });
+    for_chunks([](int) { return true; }, [&](int chunk, int group, int slab, float (*rows)[WIDTH]) INLINE {
+      if constexpr (DIRECT) {
+        EACH(2, 8) rows[i][j] = pair(accumulators, slab, group, chunk, j / 2)[2 * i + j % 2];
+      } else {
+        write(staging, accumulators, slab, group, chunk, [](auto... all) INLINE { store_shared4(all...); });
         sync_warp();
-        read(staging, values[group]);
+        read(staging, rows);
         sync_warp();
       }
-      if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
     });
   }
 
@@ -108,31 +120,31 @@ struct Epilogue {
   template <int BLOCKS> DEVICE void run_split(const Accumulators& accumulators, u32 scratch) {
     u32 first = thread_index() / 32 * CHUNKS, own = block_index() % BLOCKS;
     auto owner = [&](int chunk) INLINE { return (first + chunk) % BLOCKS; };
-    auto place = [&](int chunk, int group, u32 sender) INLINE {
-      return scratch + ((first + chunk - owner(chunk) + sender) * GROUPS + group) * 2048;
+    auto place = [&](int chunk, int group, int slab, u32 sender) INLINE {
+      return scratch + (((first + chunk - owner(chunk) + sender) * GROUPS + group) * SLABS + slab) * 2048;
     };
     meet_cluster();  // Every block has finished with what `scratch` held.
-    EACH(CHUNKS, GROUPS) {
-      write(place(i, j, own), accumulators, j, i, [&](auto... all) INLINE { store_shared4_at(owner(i), all...); });
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      auto send = [&](auto... all) INLINE { store_shared4_at(owner(chunk), all...); };
+      EACH(GROUPS, SLABS) write(place(chunk, i, j, own), accumulators, j, i, chunk, send);
     }
     sync_cluster();
-    for_chunks([&](int chunk, int ahead) INLINE {
-      if (owner(chunk) != own) return;
-      Values values[GROUPS] = {}, part;
-      UNROLL for (int group = 0; group < GROUPS; ++group) {
-        UNROLL for (int sender = 0; sender < BLOCKS; ++sender) {
-          read(place(chunk, group, sender), part);
-          EACH((BY_LANES ? 16 : 2), (BY_LANES ? 1 : 8)) values[group][i][j] += part[i][j];
-        }
+    auto is_own = [&](int chunk) INLINE { return owner(chunk) == own; };
+    for_chunks(is_own, [&](int chunk, int group, int slab, float (*rows)[WIDTH]) INLINE {
+      read(place(chunk, group, slab, 0), rows);
+      UNROLL for (int sender = 1; sender < BLOCKS; ++sender) {
+        float part[ROWS][WIDTH];
+        read(place(chunk, group, slab, sender), part);
+        EACH(ROWS, WIDTH) rows[i][j] += part[i][j];
       }
-      if (!is_idle(chunk)) finish(row(chunk), column(chunk), fetched[ahead], values);
     });
   }
 };
 
-template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, class Fetch, class Finish>
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, bool DIRECT = false, int SPARE = 16,
+          class Fetch, class Finish>
 DEVICE auto make_epilogue(Fetch fetch, Finish finish, u32 m, u32 n) {
-  return Epilogue<SLABS, GROUPS, COLUMNS, INTERLEAVED, BY_LANES, Fetch, Finish>(fetch, finish, m, n);
+  return Epilogue<SLABS, GROUPS, COLUMNS, INTERLEAVED, BY_LANES, DIRECT, SPARE, Fetch, Finish>(fetch, finish, m, n);
 }
 
 }  // namespace mlc

@@ -24,6 +24,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, Patches patche
     if (S::PINGPONG && consumer) ring.skip(tiles.steps);
     for (u32 tile = tiles.first + S::PINGPONG * consumer * stride; tile < tiles.count; tile += stride << S::PINGPONG) {
       tiles.template compute<SLABS, false>(tile, own_rows, staging, fetch, finish, [&](auto& accumulators) INLINE {
+        pin(accumulators);
         if (S::PINGPONG && tile != tiles.first) sync_named(1 + consumer, 256);
         auto previous = ring;
         NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {
@@ -34,7 +35,7 @@ DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, Patches patche
           UNROLL for (int k = 0; k < S::DEPTH; k += PRODUCT_DEPTH) {
             UNROLL for (int slab = 0; slab < SLABS; ++slab)
               Product::run(accumulators[slab], a + slab * SLAB_BYTES / 16 + Tiles::Left::step(k),
-                           b + Tiles::Right::step(k), step || k);
+                           b + Tiles::Right::step(k), true);
           }
           wgmma_commit();
           wgmma_wait<1>();

@@ -48,6 +48,13 @@ template <class T, int EXTENT, int DEPTH, bool TRANSPOSED> struct OperandTile {
   static DEVICE int step(int k) { return k * (TRANSPOSED ? ROW_BYTES : sizeof(T)) / 16; }
 };
 
+// An epilogue's loads: those that a tile needs once for each row, and those of each chunk.
+template <class Rows, class Chunk> struct Fetches {
+  Rows rows;
+  Chunk chunk;
+  DEVICE Fetches(Rows rows, Chunk chunk) : rows(rows), chunk(chunk) {}
+};
+
 // `operand(which, batch)` gives the left operand (0) or a right one (1, 2, ...) as a Matrix.
 template <class S, class Patches, class Operand> struct MatmulTiles {
   using Left = OperandTile<typename S::T, S::ROWS, S::DEPTH, S::A_TRANSPOSED>;
@@ -106,9 +113,16 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
           }
           UNROLL for (int group = 0; group < S::GROUPS; ++group) {
             auto b = operand(1 + group, Patches::IS_IMAGE ? tap : at.batch);
-            Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
-              b.template load<S::CLUSTER>(slot + Left::BYTES + group * Right::BYTES + offset, barrier, inner, outer);
-            });
+            u32 place = slot + Left::BYTES + group * Right::BYTES;
+            if constexpr (S::DIRECT) {
+              UNROLL for (int n = 0; n < S::COLUMNS; n += 32)
+                if ((group * S::COLUMNS + n) / 32 % S::CLUSTER == part)
+                  b.template load_woven<S::CLUSTER>(place + n * ROW_BYTES, barrier, k, at.n + n);
+            } else {
+              Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
+                b.template load<S::CLUSTER>(place + offset, barrier, inner, outer);
+              });
+            }
           }
         });
       }
@@ -120,14 +134,17 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
   template <int SLABS, bool INTERLEAVED, class Fetch, class Finish, class Multiply>
   DEVICE void compute(u32 tile, u32 row, u32 staging, Fetch fetch, Finish finish, Multiply multiply) const {
     Corner at = corner(tile);
-    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS, INTERLEAVED, S::BY_LANES>(
-        [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
-        [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
+    decltype(fetch.rows(0, 0)) by_row;
+    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS, INTERLEAVED, S::BY_LANES, S::DIRECT, S::SPARE>(
+        [&](u32 m, u32 n) INLINE { return fetch.chunk(at.batch, m, n); },
+        [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, by_row); },
         at.m + row, at.n);
-    if (S::FETCH_EARLY) epilogue.start();
-    float accumulators[SLABS][S::GROUPS * S::COLUMNS / 2];
+    auto start = [&]() INLINE { by_row = fetch.rows(at.batch, epilogue.row), epilogue.start(); };
+    if (S::FETCH_EARLY) start();
+    // Left undefined, these would count as live all through the previous tile's epilogue.
+    float accumulators[SLABS][S::GROUPS * S::COLUMNS / 2] = {};
     multiply(accumulators);
-    if (!S::FETCH_EARLY) epilogue.start();
+    if (!S::FETCH_EARLY) start();
     if constexpr (S::SPLIT > 1) epilogue.template run_split<S::SPLIT>(accumulators, shared_base());
     else epilogue.run(accumulators, staging);
   }

@@ -18,6 +18,11 @@ template <int RANK> struct Matrix {
   template <int BLOCKS = 1> DEVICE void load(u32 destination, u32 barrier, int inner, int outer) const {
     tma_load<RANK, BLOCKS>(destination, map, barrier, {inner, outer, batch[0], batch[1], batch[2]});
   }
+
+  // 32 rows, in the order 0, 1, 8, 9, 16, 17, 24, 25, 2, 3, 10, 11, ... The map must be `woven`.
+  template <int BLOCKS> DEVICE void load_woven(u32 destination, u32 barrier, int inner, int outer) const {
+    tma_load<RANK + 2, BLOCKS>(destination, map, barrier, {inner, 0, outer / 8, 0, batch[0]});
+  }
 };
 
 // A queue of STAGES slots of BYTES each. Each side walks it with its own copy of this object.
