@@ -33,6 +33,7 @@ class ConfigOp(Op):
     arch = Property[int](90)
     multiprocessors = Property[int](132)
     allow_tf32 = Property[bool](False)
+    allow_tf32_convolutions = Property[bool](False)
     precision = Property[str]("native")
     autotune = Property[bool](False)
     """Whether schedules are timed, if the module is lowered where there is a GPU."""
