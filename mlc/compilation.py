@@ -68,7 +68,7 @@ def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
             arch=arch_of(device),
             multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count,
             allow_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
-            allow_tf32_convolutions=torch.backends.cudnn.conv.fp32_precision == "tf32",
+            allow_tf32_convolutions=torch.backends.cudnn.conv.fp32_precision == "tf32",  # pyright: ignore
         )
 
 

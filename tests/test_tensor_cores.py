@@ -1,6 +1,7 @@
 """Convolutions, and fp32 matmuls on the inputs that splitting could get wrong."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import mlc
 from benchmarks.accuracy import relative_error
+from mlc import pipeline
 from tests.support import bfloat, check, half, on
 
 CONVOLUTIONS = {
@@ -24,26 +26,64 @@ CONVOLUTIONS = {
     "patch_embedding": ((2, 3, 30, 30), (24, 3, 14, 14), {"stride": 14}),
     "depthwise": ((2, 16, 9, 9), (32, 1, 3, 3), {"padding": 1, "groups": 16}),
     "one_dimension": ((2, 32, 50), (24, 32, 5), {"stride": 2, "padding": 2}),
+    "groups": ((3, 96, 9, 8), (72, 48, 3, 3), {"padding": 1, "groups": 2}),
+    "long_grouped_filter": ((2, 72, 150), (72, 24, 32), {"padding": 16, "groups": 3}),
+    "pointwise_groups": ((2, 96, 7, 7), (60, 24, 1, 1), {"groups": 4}),
+    "dilated_groups": ((3, 90, 13, 13), (96, 45, 3, 3), {"dilation": 2, "groups": 2}),
+    "tiny_groups": ((2, 8, 9, 9), (12, 2, 3, 3), {"stride": 2, "padding": 1, "groups": 4}),
 }
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions_need_no_vendor(name, channels_last, device, target):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *product(CONVOLUTIONS, [half]),
+        *((name, bfloat) for name in CONVOLUTIONS if "_group" not in name),
+        *product(("uneven", "stem", "one_dimension", "pointwise_groups"), [torch.float32]),
+    ],
+    ids=str,
+)
+def test_convolutions_need_no_vendor(name, dtype, device, target):
     image, weight, settings = CONVOLUTIONS[name]
 
     def model(x, w, b):
         return (F.conv1d if x.dim() == 3 else F.conv2d)(x, w, b, **settings).relu()
 
-    dtype = bfloat if channels_last else half
     args = [torch.randn(shape).to(dtype) / 4 for shape in (image, weight, weight[:1])]
-    if channels_last:
+    if dtype is not half:
         args[:2] = [t.movedim(1, -1).contiguous().movedim(-1, 1) for t in args[:2]]
     program = mlc.lower(model, on(device, args), "host", target=target, strict=True)
     assert program.report().vendor_calls == ()
     check(program.evaluate, model, args, device)
     check(program.build(), model, args, device)
     assert all(program.build().cubins().values())
+
+
+@pytest.mark.parametrize("switch", ["allow_tf32", "allow_tf32_convolutions"])
+def test_the_vendor_keeps_convolutions_that_could_run_in_tf32(switch):
+    program = mlc.lower(F.conv2d, (torch.randn(2, 32, 8, 8), torch.randn(32, 32, 1, 1)), "graph")
+    pipeline.configure(program.module, **{switch: True})
+    assert program.report().vendor_calls == ("aten.convolution.default",)
+
+
+def test_an_infinity_stays_in_its_group(device, target):
+    def model(x, w):
+        return F.conv2d(x, w, padding=1, groups=2)
+
+    x, w = (torch.randn(shape, dtype=half) for shape in CONVOLUTIONS["groups"][:2])
+    x[0, 47, 4, 4] = math.inf
+    result = mlc.compile(model, target=target)(*on(device, (x, w)))
+    assert result[:, 36:].isfinite().all() and result[0, :36, 3:6, 3:6].isinf().all()
+
+
+def test_groups_take_any_image_size(device, target):
+    model = torch.nn.Conv2d(96, 64, 3, padding=1, groups=2, device=device, dtype=half)
+    free = torch.export.Dim.DYNAMIC
+    example = on(device, [torch.randn(4, 96, 10, 9, dtype=half)])
+    built = mlc.lower(
+        model, example, target=target, dynamic_shapes=[{0: free, 2: free, 3: free}]
+    ).build()
+    check(built, model, [torch.randn(2, 96, 5, 12, dtype=half)], device)
 
 
 def test_batch_norm_residual_and_activation_join_the_convolution():

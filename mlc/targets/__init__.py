@@ -13,6 +13,9 @@ from mlc.dialects.literals import Record
 from mlc.errors import OptionError, unknown_name
 from mlc.targets.tensor_maps import TensorMap
 
+SECONDS_PER_VENDOR_CALL = 10e-6
+"""What one costs on the host, because it splits the CUDA graph."""
+
 
 @dataclass(frozen=True)
 class KernelSource:

@@ -20,7 +20,9 @@ class HopperTarget(Target):
         if self.config.arch != _HOPPER:
             return False
         if isinstance(op, graph.ConvolutionOp):
-            return dtype.is_half and op.groups == 1
+            # It may become a plain matmul, which must not then run in TF32 against cuDNN's switch.
+            is_exact = not (self.config.allow_tf32_convolutions or self.config.allow_tf32)
+            return dtype.is_half or (dtype is DType.f32 and is_exact)
         if sum(size != 1 for size in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
             return False
         if isinstance(op, graph.AttentionOp):

@@ -1,29 +1,38 @@
 """Rewrites convolutions as matmuls and reductions on channels-last data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from mlc.dialects import expr, graph, indexing
+from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.expr import Size
 from mlc.dialects.op import Op
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import tensor, type_of
-from mlc.targets import target_of
+from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
+from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
 from mlc.transforms.rewriting import rewrite
 
 _FEWEST_CHANNELS = 24
 """The main loop takes 64 channels of a tap at a time. With fewer than this, most would be zeros."""
 _MOST_DEPTHWISE_TAPS = 128
+_BYTES_PER_SECOND = 2.5e12
+_TERMS_PER_SECOND = 3e12
+"""Of a reduction that loads both factors of each term one by one."""
+_SECTOR_BYTES = 32
+
+Lowering = Callable[[SSAValue, SSAValue, Patches, Builder], SSAValue]
 
 
 @dataclass(frozen=True)
 class LowerConvolutions(ModulePass):
-    """Makes a depthwise convolution a reduction, and a dense one a matmul.
+    """Makes a depthwise convolution a reduction, and any other a matmul, if need be batched.
 
     The matmul wants its channels innermost, and fusion then has each producer write them so.
     Convolutions that fit neither form are left for `legalize`.
@@ -43,13 +52,15 @@ class LowerConvolutions(ModulePass):
                 return None
             steps = ((1, *op.stride), (0, *op.padding), (1, *op.dilation))
             patches = Patches(*(pair[-2:] for pair in (tuple(window), *steps)))  # pyright: ignore
+            lowering: Lowering | None = None
             if op.groups > 1 and channels == 1 and patches.taps <= _MOST_DEPTHWISE_TAPS:
-                result = _depthwise(image, weight, patches, build)
+                lowering = _as_reduction
             elif target.has_kernel(op):
-                result = _dense(image, weight, patches, build)
-            else:
+                lowering = _dense if op.groups == 1 else _for_groups(op, patches, target.sizes)
+            if lowering is None:
                 return None
             batch, _, *spatial = op.type.shape
+            result = lowering(image, weight, patches, build)
             result = build.reshape(result, (batch, *spatial, outputs))
             return build.permute(result, [0, len(spatial) + 1, *range(1, len(spatial) + 1)])
 
@@ -71,14 +82,63 @@ def _windows(image: SSAValue, patches: Patches, build: Builder) -> SSAValue:
     return build.pad(image, (n, patches.source(0, p, r), patches.source(1, q, s), c), shape, 0)
 
 
-def _depthwise(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
+def _for_groups(op: graph.ConvolutionOp, patches: Patches, sizes: core.Sizes) -> Lowering | None:
+    """The faster way to run a grouped convolution, or None if the vendor's should beat both."""
+    image, weight = map(type_of, op.operands)
+    size, outputs = op.type.dtype.size, sizes.hint(op.type.numel)
+    pixels = sizes.hint(expr.product((op.type.shape[0], *op.type.shape[2:])))
+    columns = max(sizes.hint(op.type.shape[1]) // op.groups, 1)
+    # The time of one pass over the image, over the result, and over the copy of the windows.
+    read, write = (n * size / _BYTES_PER_SECOND for n in (sizes.hint(image.numel), outputs))
+    taps = patches.filter[0] * patches.stride[1] if _overlaps(patches) else patches.taps
+    copy = pixels * taps * sizes.hint(image.shape[1]) * size / _BYTES_PER_SECOND
+    copying = 0 if _is_pointwise(patches) else 2 * copy + SECONDS_PER_LAUNCH
+    terms = outputs * patches.taps * sizes.hint(weight.shape[1])
+    # A group with few outputs fills only a part of each sector that it writes.
+    waste = max(_SECTOR_BYTES / (columns * size), 1)
+    seconds: dict[Lowering | None, float] = {
+        _as_reduction: read + write + terms / _TERMS_PER_SECOND,
+        partial(_as_batch, sizes=sizes): read + copying + waste * write,
+        # At half the rate of a copy, and with one more pass for the epilogue.
+        None: SECONDS_PER_VENDOR_CALL + 2 * (read + write) + 2 * write,
+    }
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _as_reduction(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
     windows = _windows(image, patches, build)
-    *outer, channels = type_of(windows).shape
-    shape = (*outer, type_of(weight).shape[0])
-    *_, r, s, output = index = indexing.identity(shape)
-    values = build.view(windows, (*index[:-1], output // (shape[-1] // channels)), shape)
-    terms = build.map("mul", values, build.view(weight, (output, r, s, 0), shape))
-    return build.reduce("sum", terms, [3, 4], type_of(image).dtype)
+    *outer, all_channels = type_of(windows).shape
+    outputs, *_, channels = type_of(weight).shape
+    shape = (*outer, channels, outputs)
+    *pixel, r, s, c, output = indexing.identity(shape)
+    group = output // (outputs // (all_channels // channels))
+    values = build.view(windows, (*pixel, r, s, group * channels + c), shape)
+    terms = build.map("mul", values, build.view(weight, (output, r, s, c), shape))
+    return build.reduce("sum", terms, [3, 4, 5], type_of(image).dtype)
+
+
+def _as_batch(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, sizes: core.Sizes
+) -> SSAValue:
+    """A matmul for each group. Joining groups by zero weights would spread infinities."""
+    source, dtype = type_of(image).shape, type_of(image).dtype
+    outputs, *_, channels = type_of(weight).shape
+    groups, (batch, down, across) = source[3] // channels, patches.pixels(source)
+    apart = build.permute(build.reshape(image, (*source[:3], groups, channels)), [3, 0, 1, 2, 4])
+    images = build.reshape(apart, (groups * batch, *source[1:3], channels))
+    if _overlaps(patches):
+        # Strips have gaps between them, so only one of these two can be the matmul's rows.
+        left, right = _strips(images, weight, patches, build)
+        right = build.materialize(right)  # Before it is broadcast.
+        depth, rows = type_of(right).shape[1], (batch * down, across)
+    else:
+        left, right = _windows(images, patches, build), weight
+        depth, rows = patches.taps * channels, (1, batch * down * across)
+    order = [0, 1, 2, 3] if sizes.hint(rows[1]) >= sizes.hint(rows[0]) else [0, 2, 1, 3]
+    left = build.permute(build.reshape(left, (groups, *rows, depth)), order)
+    right = build.transpose(build.reshape(right, (groups, 1, outputs // groups, depth)))
+    right = build.expand(right, (*type_of(left).shape[:2], depth, outputs // groups))
+    return build.permute(build.matmul(left, right, dtype), [*order[1:3], 0, 3])
 
 
 def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
@@ -89,12 +149,14 @@ def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) 
         patches.rows(source),
     )
     assert isinstance(channels, int)
-    overlaps = patches.stride[1] < patches.filter[1] and patches.dilation[1] == 1
-    if channels < _FEWEST_CHANNELS and overlaps and rows != 1 and outputs != 1:
-        return _by_strips(image, weight, patches, build)
-    is_pointwise = (patches.filter, patches.stride, patches.padding) == ((1, 1), (1, 1), (0, 0))
+    if channels < _FEWEST_CHANNELS and _overlaps(patches) and rows != 1 and outputs != 1:
+        left, filters = _strips(image, weight, patches, build)
+        right = build.transpose(build.reshape(filters, (1, *type_of(filters).shape)))
+        single = Patches((1, 1), (1, 1), (0, 0), (1, 1))._asdict()
+        product = graph.MatmulOp([left, right], tensor(dtype, (rows, outputs)), patches=single)
+        return build.add(product).result
     if (
-        is_pointwise
+        _is_pointwise(patches)
         or channels < _FEWEST_CHANNELS
         or rows == 1
         or outputs == 1
@@ -111,8 +173,13 @@ def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) 
     return build.add(product).result
 
 
-def _by_strips(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
-    """For few channels: the filter's rows become channels, and a window is then contiguous."""
+def _strips(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder
+) -> tuple[SSAValue, SSAValue]:
+    """The windows `[N, P, Q, K]` and the filters `[O, K]`, from a copy of the image in strips.
+
+    There the filter's rows have become channels, so a window is contiguous and overlaps the next.
+    """
     source, dtype = type_of(image).shape, type_of(image).dtype
     (height, width), (batch, down, across) = patches.filter, patches.pixels(source)
     tall = height * source[3]
@@ -128,20 +195,21 @@ def _by_strips(image: SSAValue, weight: SSAValue, patches: Patches, build: Build
 
     outputs = type_of(weight).shape[0]
     filters = build.reshape(build.permute(weight, [0, 2, 1, 3]), (outputs, width, tall))
-    right = build.transpose(
-        build.reshape(_widened(filters, pixel, build), (1, outputs, windows[3]))
-    )
-    single = Patches((1, 1), (1, 1), (0, 0), (1, 1))._asdict()
-    product = graph.MatmulOp(
-        [left, right], tensor(dtype, (patches.rows(source), outputs)), patches=single
-    )
-    return build.add(product).result
+    return left, build.reshape(_widened(filters, pixel, build), (outputs, windows[3]))
 
 
 def _widened(value: SSAValue, size: Size, build: Builder) -> SSAValue:
     """With zeros at the end of its last dimension."""
     shape = (*type_of(value).shape[:-1], size)
     return build.pad(value, indexing.identity(shape), shape, 0)
+
+
+def _is_pointwise(patches: Patches) -> bool:
+    return (patches.filter, patches.stride, patches.padding) == ((1, 1), (1, 1), (0, 0))
+
+
+def _overlaps(patches: Patches) -> bool:
+    return patches.stride[1] < patches.filter[1] and patches.dilation[1] == 1
 
 
 def _fits_copy_engine(patches: Patches) -> bool:

@@ -156,7 +156,7 @@ class MatmulSchedule(CudaSchedule):
             "direct needs operands that can be woven, whole chunks and no split": not self.direct
             or (operands.can_weave and columns % 32 == 0 and self.split == 1),
             "fp32 takes 64 rows for each of 1 or 2 consumers": not operands.is_f32
-            or (is_cooperative and rows == row_unit <= 128 and not operands.op.patches),
+            or (is_cooperative and rows == row_unit <= 128),
         }
         return {rule: not holds for rule, holds in rules.items()}
 

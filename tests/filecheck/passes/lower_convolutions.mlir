@@ -29,3 +29,17 @@ mlc.func @no_kernel_for_f64(%x: f64[1, 64, 8, 8], %w: f64[64, 64, 3, 3]) {
   %y = graph.convolution %x, %w stride [1, 1] padding [1, 1] dilation [1, 1] : f64[1, 64, 8, 8]
   mlc.return %y
 }
+
+// CHECK-LABEL: @groups_are_a_batch
+// CHECK:      graph.matmul %{{\w+}}, %{{\w+}} : f16[4, 16, 128, 32]
+mlc.func @groups_are_a_batch(%x: f16[8, 128, 16, 16], %w: f16[128, 32, 3, 3]) {
+  %y = graph.convolution %x, %w stride [1, 1] padding [1, 1] dilation [1, 1] groups 4 : f16[8, 128, 16, 16]
+  mlc.return %y
+}
+
+// CHECK-LABEL: @large_with_narrow_groups_stays
+// CHECK:      graph.convolution %x, %w
+mlc.func @large_with_narrow_groups_stays(%x: f16[64, 128, 56, 56], %w: f16[128, 4, 3, 3]) {
+  %y = graph.convolution %x, %w stride [1, 1] padding [1, 1] dilation [1, 1] groups 32 : f16[64, 128, 56, 56]
+  mlc.return %y
+}

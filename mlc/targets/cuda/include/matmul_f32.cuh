@@ -6,16 +6,23 @@
 
 namespace mlc {
 
+// A step's 64 channels of floats take two boxes.
+template <class Patches, int ROWS> struct FloatPatches : Patches {
+  DEVICE void load(u32 destination, const TensorMap* map, u32 barrier, u32 m, u32 tap, int channel) const {
+    EACH(2, 1) Patches::load(destination + i * ROWS * ROW_BYTES, map, barrier, m, tap, channel + 32 * i);
+  }
+};
+
 template <class S, class Patches, class Operand, class Fetch, class Finish>
 DEVICE void matmul(u32 batches, u32 rows, u32 columns, u32 depth, Patches patches, Operand operand,
                    Fetch fetch, Finish finish) {
-  using Tiles = MatmulTiles<S, Patches, Operand>;
+  using Tiles = MatmulTiles<S, FloatPatches<Patches, S::ROWS>, Operand>;
   using Left = typename Tiles::Left;
   using Right = typename Tiles::Right;
   using Piece = OperandTile<bf16, S::COLUMNS, S::DEPTH, S::B_TRANSPOSED>;
   constexpr int PLANE_BYTES = S::GROUPS * Piece::BYTES;
   u32 pieces = shared_base() + S::STAGES * Tiles::BYTES, staging = pieces + 2 * 3 * PLANE_BYTES;
-  Tiles tiles(batches, rows, columns, depth, patches, operand, staging + S::STAGING_BYTES);
+  Tiles tiles(batches, rows, columns, depth, {patches}, operand, staging + S::STAGING_BYTES);
   Ring<2, 3 * PLANE_BYTES> planes{pieces, tiles.ring.barriers + tiles.ring.BARRIER_BYTES};
 
   auto set_up = [&]() INLINE {
