@@ -32,12 +32,12 @@ def increment(x: torch.Tensor) -> None:
     x += 1
 
 
-def sorts(x):
-    values, positions = (x * 2).sort(1)
+def votes(x):
+    values, positions = (x * 2).round().mode(1)
     return values.exp(), positions + 1
 
 
-SORTING_LINE = rf"test_backend.py:{inspect.getsourcelines(sorts)[1] + 1}: aten.sort"
+VOTING_LINE = rf"test_backend.py:{inspect.getsourcelines(votes)[1] + 1}: aten.mode"
 
 
 @pytest.fixture
@@ -110,16 +110,16 @@ def test_options_that_only_permit_something_keep_the_result(options):
 
 
 def test_strict_names_the_operator_and_the_users_line():
-    with pytest.raises(BackendCompilerFailed, match=SORTING_LINE):
-        mlc.compile(sorts, strict=True)(randn(3, 9))
-    with pytest.raises(UnsupportedError, match=SORTING_LINE):
-        mlc.lower(sorts, (randn(3, 9),), strict=True)
+    with pytest.raises(BackendCompilerFailed, match=VOTING_LINE):
+        mlc.compile(votes, strict=True)(randn(3, 9))
+    with pytest.raises(UnsupportedError, match=VOTING_LINE):
+        mlc.lower(votes, (randn(3, 9),), strict=True)
 
 
 def test_a_fallback_runs_between_kernels_of_one_program(device, target, dumps):
-    check_compiled(sorts, (randn(9, 3).t(),), device, target, strict=False)
+    check_compiled(votes, (randn(9, 3).t(),), device, target, strict=False)
     (report,) = map(report_of, dumps())
-    assert [name.split(".")[1] for name in report.fallbacks] == ["sort"]
+    assert [name.split(".")[1] for name in report.fallbacks] == ["mode"]
     assert report.launches >= 2
 
 
@@ -134,13 +134,13 @@ def test_a_custom_operator_is_a_fallback(device, target, dumps):
     ]
 
 
-def test_random_operators_keep_their_order(device, target):
+def test_random_fallbacks_keep_their_order(device, target):
     def draw(x):
-        first, second = torch.rand_like(x), torch.rand_like(x)
-        third = torch.randn(x.shape, device=x.device)
+        first, second = torch.poisson(x), torch.poisson(x)
+        third = torch.multinomial(x, 8)
         return third + x, second * 2, first - x
 
-    x, results = randn(4, 8, device=device), []
+    x, results = randn(4, 8, device=device).exp(), []
     for run in (draw, mlc.compile(draw, target=target)):
         torch.manual_seed(1)
         results.append([run(x), run(x)])

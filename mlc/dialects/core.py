@@ -194,6 +194,13 @@ class MapOp(Op):
         dtypes = [type_of(operand).dtype for operand in self.operands]
         if name == "cast":
             return
+        if name == "bitcast":
+            pairs = ({DType.f32, DType.i32}, {DType.f64, DType.i64})
+            require(
+                {dtypes[0].widened, result} in pairs, "bitcast pairs f32 with i32, f64 with i64"
+            )
+            return
+        require(name != "philox" or result is DType.i64, "philox works on i64")
         if name == "where":
             require(dtypes.pop(0) is DType.i1, "the condition must be i1")
         if function.is_predicate:

@@ -86,18 +86,30 @@ class GatherOp(IndexedOp):
 
 
 class ScatterOp(IndexedOp):
-    """The first operand, with the second one's elements written at the index."""
+    """The first operand, with the second one's elements written at the index.
+
+    With `combine`, they are reduced into what is there, in any order.
+    """
 
     name = "graph.scatter"
     syntax = "%$index = %%?"
+    combine = Property[str | None](None)
 
     def check(self) -> None:
         super().check()
+        check_atomic(self.combine, self.type.dtype)
         values = type_of(self.operands[1])
         require(values.dtype is self.type.dtype, "the values need the destination's dtype")
         require(type_of(self.source).shape == self.type.shape, "cannot change the shape")
         self.check_lookups(self.operands[2:], values.shape)
         self.check_range(values.shape)
+
+
+def check_atomic(combine: str | None, dtype: DType) -> None:
+    if combine is not None:
+        kinds = ["sum"] if dtype.is_float else ["sum", "max", "min"]
+        require(dtype.size >= 4, f"cannot combine {dtype.name}; widen it")
+        require(combine in kinds, f"can combine {dtype.name} only by {' or '.join(kinds)}")
 
 
 class ConcatOp(Op):

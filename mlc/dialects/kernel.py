@@ -147,8 +147,16 @@ class Load(Access):
 
 
 class Store(Access):
+    """With `combine`, each point of the domain reduces its value into the element, atomically."""
+
     syntax = "%$address = %%?"
     result_count = 0
+    combine = Property[str | None](None)
+
+    def check(self) -> None:
+        super().check()
+        graph.check_atomic(self.combine, type_of(self.buffer).dtype)
+        require(not (self.combine and kernel_of(self).anchor), "can combine only without an anchor")
 
 
 class RunReduce(Op):

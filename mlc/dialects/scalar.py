@@ -1,6 +1,7 @@
 """The scalar functions that `mlc.map` applies, at every level.
 
-Each means what PyTorch's function of the same name means; `fma` is `a*b + c`, rounded once.
+Each means what PyTorch's function of the same name means; `fma` is `a*b + c`, rounded once,
+`bitcast` reads an fp32 or an fp64 as an integer or the reverse, and `philox` is defined below.
 Floating-point operands may have different types: the function is computed in fp32 (fp64 if an
 operand or the result is) and rounded to the result's type. Other operands have the type of the
 result, and wrap in it.
@@ -8,7 +9,7 @@ result, and wrap in it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mlc.dialects.types import DType
 
@@ -29,7 +30,7 @@ def _table(names: str, function: ScalarFunction) -> dict[str, ScalarFunction]:
 
 
 FUNCTIONS = {
-    **_table("cast neg abs", ScalarFunction(1, "any", 1)),
+    **_table("cast bitcast neg abs", ScalarFunction(1, "any", 1)),
     **_table("add sub mul maximum minimum", ScalarFunction(2, "any", 1)),
     **_table("eq ne lt le gt ge", ScalarFunction(2, "any", 1, is_predicate=True)),
     **_table("floor_divide remainder fmod pow", ScalarFunction(2, "any", 40)),
@@ -37,14 +38,16 @@ FUNCTIONS = {
     "fma": ScalarFunction(3, "float", 1),
     "bitwise_not": ScalarFunction(1, "integer", 1),
     **_table("bitwise_and bitwise_or bitwise_xor", ScalarFunction(2, "integer", 1)),
+    **_table("bitwise_left_shift bitwise_right_shift", ScalarFunction(2, "integer", 1)),
+    "philox": ScalarFunction(2, "integer", 8),
     **_table("floor ceil round trunc", ScalarFunction(1, "float", 1)),
     **_table("sqrt rsqrt exp exp2 sigmoid", ScalarFunction(1, "float", 10)),
     **_table("log log2 log10 log1p expm1 tanh erf erfc gelu", ScalarFunction(1, "float", 20)),
     **_table("sin cos tan asin acos atan", ScalarFunction(1, "float", 30)),
-    **_table("sinh cosh asinh acosh atanh", ScalarFunction(1, "float", 30)),
+    **_table("sinh cosh asinh acosh atanh lgamma", ScalarFunction(1, "float", 30)),
     "copysign": ScalarFunction(2, "float", 1),
     "div": ScalarFunction(2, "float", 10),
-    "atan2": ScalarFunction(2, "float", 40),
+    **_table("atan2 hypot", ScalarFunction(2, "float", 40)),
 }
 
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
@@ -62,3 +65,16 @@ def compute_type(function: str, operands: Sequence[DType], result: DType) -> DTy
 def reduction_identity(kind: str, dtype: DType) -> float:
     lowest, highest = dtype.extremes
     return dtype.convert({"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind])
+
+
+def philox(seed: Any, counter: Any) -> Any:
+    """64 random bits from two tensors of i64, by seven rounds of Philox-2x32.
+
+    The seed's lower half is the key, and its upper half flips bits of the counter's.
+    """
+    word = 2**32 - 1
+    first, second = counter & word, (counter ^ seed) >> 32 & word
+    for step in range(7):
+        product = first * 0xD256D193
+        first, second = (product >> 32 ^ second ^ seed + step * 0x9E3779B9) & word, product & word
+    return second << 32 | first

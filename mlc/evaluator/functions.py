@@ -75,8 +75,10 @@ class _FunctionEvaluator:
     def graph_op(self, op: Op, operands: list[Tensor], shape: list[int]) -> Tensor:
         match op:
             case graph.ScatterOp():
-                result = operands[0].clone()
-                result[self.positions(op, operands[1].shape, operands[2:])] = operands[1]
+                result, values = operands[0].contiguous().clone(), operands[1]
+                index = self.positions(op, values.shape, operands[2:])
+                addresses = torch.arange(result.numel()).view(shape)[index].expand(values.shape)
+                arithmetic.store(result.view(-1), addresses, values, op.combine)
                 return result
             case graph.PadOp():
                 source, index = operands[0], self.positions(op, shape, [])

@@ -56,8 +56,13 @@ class _KernelEvaluator:
                 )
                 return torch.where(wanted, found, torch.zeros_like(found))
             case kernel.Store():
-                address, wanted, value = torch.broadcast_tensors(*self.address(op), operands[1])
-                operands[0][address[wanted]] = value[wanted]
+                parts = (*self.address(op), operands[1])
+                address, wanted, value = (
+                    (x.expand(self.shape) for x in parts)
+                    if op.combine
+                    else torch.broadcast_tensors(*parts)
+                )
+                arithmetic.store(operands[0], address[wanted], value[wanted], op.combine)
                 return []
             case graph.Reduction():
                 return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])

@@ -17,6 +17,7 @@ from mlc.dialects.types import DType
 Values = dict[SSAValue, Any]
 Names = Mapping[str, Any]
 """Sizes, as integers, and indices, as tensors that broadcast against one another."""
+_NOT_IN_TORCH = {"gelu": torch.nn.functional.gelu, "philox": scalar.philox}
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -66,6 +67,8 @@ def elementwise(op: Op, values: Values, names: Names) -> Tensor:
         return (operands[0].clamp(-448, 448) if op.type.dtype is DType.f8 else operands[0]).to(
             dtype
         )
+    if op.function == "bitcast":
+        return operands[0].to(torch_dtype(op.compute_type)).view(dtype)
     first = op.function == "where"
     operands[first:] = [operand.to(torch_dtype(op.compute_type)) for operand in operands[first:]]
     if op.function in ("floor_divide", "remainder", "fmod") and not op.compute_type.is_float:
@@ -74,8 +77,16 @@ def elementwise(op: Op, values: Values, names: Names) -> Tensor:
     if op.function == "fma":
         a, b, c = (operand.double() for operand in operands)
         return (a * b + c).to(operands[0].dtype).to(dtype)
-    function = torch.nn.functional.gelu if op.function == "gelu" else getattr(torch, op.function)
+    function = _NOT_IN_TORCH.get(op.function) or getattr(torch, op.function)
     return function(*operands).to(dtype)
+
+
+def store(flat: Tensor, addresses: Tensor, values: Tensor, combine: str | None) -> None:
+    if combine is None:
+        flat[addresses] = values
+    else:
+        kind = combine if combine == "sum" else f"a{combine}"
+        flat.scatter_reduce_(0, addresses.flatten(), values.flatten(), kind)
 
 
 def reduce(op: graph.Reduction | kernel.RunReduce, terms: Tensor, dims: Sequence[int]) -> Tensor:

@@ -98,6 +98,7 @@ def _reduce_by_halves(reduction: Any, operands: tuple[Any]) -> list[Any]:
 def _repaired() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    atomic = builder.create_atomic_rmw
 
     def exact_cast(source: Any, kind: Any) -> Any:
         if kind.scalar not in _NARROW:
@@ -111,6 +112,11 @@ def _repaired() -> Iterator[None]:
         result = binary(left, right, op)
         is_truth = result.data.dtype == np.bool_
         return interpreter.TensorHandle(result.data, tl.int1) if is_truth else result
+
+    def dense_atomic(op: Any, *arguments: Any) -> Any:
+        """The interpreter ignores the strides of a broadcast operand."""
+        tiles = (interpreter.TensorHandle(x.data.copy(), x.dtype) for x in arguments[:3])
+        return atomic(op, *tiles, *arguments[3:])
 
     def call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
         known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
@@ -126,6 +132,7 @@ def _repaired() -> Iterator[None]:
         (builder, "cast_impl", exact_cast),
         (builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind)),
         (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
+        (builder, "create_atomic_rmw", dense_atomic),
         (builder, "create_assert", _assert),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         (triton.JITFunction, "__call__", call_interpreted),

@@ -130,6 +130,32 @@ def pow(base, exponent):
 
 
 @triton.jit
+def bitwise_left_shift(a, b):
+    """As in PyTorch, a shift by a negative amount or by the whole width moves every bit out."""
+    last: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    return tl.where((b & last) == b, a << (b & last), 0)
+
+
+@triton.jit
+def bitwise_right_shift(a, b):
+    last: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    return tl.where((b & last) == b, a >> (b & last), a >> last >> 1)
+
+
+@triton.jit
+def philox(seed, counter):
+    """Seven rounds of Philox-2x32."""
+    seed, counter = tl.broadcast(seed, counter)
+    key, first = seed.to(tl.uint32), counter.to(tl.uint32)
+    second = ((counter ^ seed) >> 32).to(tl.uint32)
+    for _ in tl.static_range(7):
+        product = first.to(tl.uint64) * 0xD256D193
+        first, second = (product >> 32).to(tl.uint32) ^ second ^ key, product.to(tl.uint32)
+        key += 0x9E3779B9
+    return (second.to(tl.int64) << 32) | first.to(tl.int64)
+
+
+@triton.jit
 def sigmoid(x):
     return 1 / (1 + libdevice.exp(-x))
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from mlc.dialects import core, graph, indexing
+from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, erase
-from mlc.dialects.indexing import Index
+from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 
@@ -59,6 +59,16 @@ def reshaped_from(value: SSAValue) -> SSAValue:
     in_order = indexing.flatten(index, own) == indexing.flatten(indexing.identity(shape), shape)
     is_same = own[-1:] == shape[-1:] and type_of(source).numel == type_of(value).numel
     return source if in_order and is_same else value
+
+
+def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
+    """Where a gather or a scatter goes, and the size that each index operand must stay below."""
+    pairs = zip(op.index, type_of(op.source).shape)
+    sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
+    lookups = {name: expr.index(name, size) for name, size in sizes.items()}
+    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (
+        *sizes.values(),
+    )
 
 
 def _rewrite_block(block: Block, rule: Rule) -> None:

@@ -10,11 +10,12 @@ from xdsl.ir import BlockArgument, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, graph, indexing, scalar
-from mlc.dialects.builder import Builder
+from mlc.dialects.builder import Builder, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, identity
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
+from mlc.transforms.lookups import gather_early, scatter_directly
 from mlc.transforms.rewriting import rewrite, through_views
 
 
@@ -29,7 +30,9 @@ class Simplify(ModulePass):
 
 
 def simplified(op: Op, build: Builder) -> SSAValue | None:
-    if isinstance(op, graph.MaterializeOp | core.ConstantOp | core.StridedOp | core.ExternOp):
+    if isinstance(op, graph.MaterializeOp):
+        return _already_new(op)
+    if isinstance(op, core.ConstantOp | core.StridedOp | core.ExternOp):
         return None
     if op.dialect_name() not in ("mlc", "graph") or not op.results:
         return None
@@ -37,11 +40,15 @@ def simplified(op: Op, build: Builder) -> SSAValue | None:
         return build.constant(0, op.type.dtype, op.type.shape)
     match op:
         case graph.ViewOp():
-            return _view(op, build)
+            return _view(op, build) or scatter_directly(op, build)
+        case graph.ScatterOp():
+            return op.source if type_of(op.operands[1]).numel == 0 else scatter_directly(op, build)
         case graph.PadOp() if 0 in type_of(op.source).shape:
             return build.constant(op.fill, op.type.dtype, op.type.shape)
-        case graph.PadOp() | graph.GatherOp():
+        case graph.PadOp():
             return _as_view(op, build)
+        case graph.GatherOp():
+            return _as_view(op, build) or gather_early(op, build)
         case core.MapOp():
             for fold in (_cast, _skip_widening, _indices, _identities, _reciprocal, _narrow):
                 if (value := fold(op, build)) is not None:
@@ -55,6 +62,16 @@ def simplified(op: Op, build: Builder) -> SSAValue | None:
 
 def constant_of(value: SSAValue) -> float | None:
     return value.owner.exact if isinstance(value.owner, core.ConstantOp) else None
+
+
+def _already_new(op: graph.MaterializeOp) -> SSAValue | None:
+    """A vendor's result needs no copy, unless something else may hand out its memory."""
+    source = op.operands[0]
+    if not isinstance(source.owner, core.ExternOp) or not source.owner.vendor:
+        return None
+    exposing = (core.ReturnOp, core.StridedOp, core.ExternOp)
+    is_shared = any(isinstance(user, exposing) for user in users(source))
+    return None if is_shared or source.type != op.type else source
 
 
 def _view(op: graph.ViewOp, build: Builder) -> SSAValue | None:

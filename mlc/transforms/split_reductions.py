@@ -11,6 +11,7 @@ from mlc.dialects import core, expr, graph, indexing, scalar
 from mlc.dialects.builder import Builder
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
+from mlc.transforms.lookups import scatter_in_order
 from mlc.transforms.rewriting import rewrite
 
 _ELEMENTS_PER_BLOCK = 16384
@@ -19,14 +20,20 @@ _COLUMNS_PER_BLOCK = 64
 
 @dataclass(frozen=True)
 class SplitReductions(ModulePass):
-    """Reduces pieces of each row in one kernel, and the pieces' results in a second."""
+    """Reduces pieces of each row in one kernel, and the pieces' results in a second.
+
+    A scatter spreads its sums by itself, in any order, unless the module is `deterministic`.
+    """
 
     name = "split-reductions"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        sizes, wanted_blocks = core.Sizes(op), 4 * core.config_of(op).multiprocessors
+        config = core.config_of(op)
+        sizes, wanted_blocks = core.Sizes(op), 4 * config.multiprocessors
 
         def split(op: Op, build: Builder) -> SSAValue | None:
+            if isinstance(op, graph.ScatterOp) and config.deterministic:
+                return scatter_in_order(op, build)
             if not isinstance(op, graph.ReduceOp):
                 return None
             source = type_of(op.operands[0])

@@ -168,9 +168,9 @@ class _Tiler:
             self.edges[axis] for axis, size in zip(axes, shape) if size != 1 and axis in self.edges
         ]
         new = tiled.LoadOp if op.results else tiled.StoreOp
-        return new(
-            operands, types, address=op.address, guards=(*op.guards, *edges), checks=op.checks
-        )
+        access = new(operands, types, **op.literals)
+        access.guards = (*op.guards, *edges)
+        return access
 
 
 def _spread(value: SSAValue, columns: int, build: Builder) -> SSAValue:

@@ -1,6 +1,11 @@
 """The ATen operators that mlc knows, each lowered by a short function."""
 
-from mlc.importers.aten import creation, linear, lookups, pointwise, reductions, views
+from importlib import import_module
+from pkgutil import iter_modules
+
 from mlc.importers.aten.call import LOWERINGS
 
-__all__ = ["LOWERINGS", "creation", "linear", "lookups", "pointwise", "reductions", "views"]
+__all__ = ["LOWERINGS"]
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -1,6 +1,7 @@
 """What a lowering works with, and the table that lowerings register in."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeAlias, TypeVar
@@ -9,11 +10,11 @@ import torch
 from torch import fx
 from xdsl.ir import Block, SSAValue
 
-from mlc.dialects import expr, indexing
+from mlc.dialects import core, expr, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.expr import Expr, Size
-from mlc.dialects.indexing import Shape
-from mlc.dialects.types import DType, TensorType, type_of
+from mlc.dialects.indexing import Bound, Shape
+from mlc.dialects.types import DType, TensorType, tensor, type_of
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -52,6 +53,7 @@ class Call(Builder):
         self, block: Block, node: fx.Node, types: list[TensorType], hints: Mapping[str, int]
     ) -> None:
         super().__init__(block)
+        self.block = block
         self.node = node
         self.types = types
         self.hints = hints
@@ -64,8 +66,21 @@ class Call(Builder):
     def shape(self) -> Shape:
         return self.types[0].shape
 
+    def at_start(self) -> "Call":
+        """The same call, adding its ops in front of all others."""
+        call = copy(self)
+        call.place = self.block.first_op or self.block
+        return call
+
+    def hint(self, size: Size) -> int:
+        return expr.evaluate(size, self.hints)
+
     def may_broadcast(self, size: Size) -> bool:
-        return isinstance(size, Expr) and expr.evaluate(size, self.hints) == 1
+        return isinstance(size, Expr) and self.hint(size) == 1
+
+    def present(self, *results: SSAValue | None) -> list[Any]:
+        """Leaves out the results for which eager gives `None`."""
+        return [x for x, example in zip(results, self.node.meta["val"]) if example is not None]
 
     def expand(self, value: SSAValue, shape: Shape) -> SSAValue:
         own = shape_of(value)
@@ -98,6 +113,36 @@ class Call(Builder):
         *batch, _, depth = shape_of(a)
         return super().matmul(a, self.expand(b, (*batch, depth, shape_of(b)[-1])), dtype)
 
+    def where(self, condition: SSAValue, x: SSAValue, other: SSAValue | float) -> SSAValue:
+        """A choice that keeps the type of `x`."""
+        return self.map("where", condition, x, other, dtype=type_of(x).dtype)
+
+    def within(self, bounds: Sequence[Bound], shape: Shape) -> SSAValue:
+        if not (bounds := indexing.unproved(bounds)):
+            return self.constant(True, DType.i1, shape)
+        return self.add(core.WithinOp((), tensor(DType.i1, shape), bounds=bounds)).result
+
+    def positions(self, shape: Shape, dim: int) -> SSAValue:
+        """Each element's position along `dim`, as a value that broadcasts to `shape`."""
+        along = (shape[dim], *[1] * len(shape[dim + 1 :]))
+        return self.index(indexing.identity(along)[0], along)
+
+    def vendor(
+        self, operator: Any, types: Sequence[TensorType], *args: Any, **kwargs: Any
+    ) -> list[SSAValue]:
+        """Calls a kernel of PyTorch's by choice, which is no fallback."""
+        operands = [arg for arg in args if isinstance(arg, SSAValue)]
+        literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
+        op = core.ExternOp(
+            operands,
+            types,
+            operator=str(operator),
+            args=literals,
+            kwargs=kwargs or None,
+            vendor=True,
+        )
+        return list(self.add(op).results)
+
     def operand(self, value: Operand, dtype: DType) -> SSAValue:
         """A tensor or a number, as a value of `dtype`."""
         match value:
@@ -127,10 +172,9 @@ def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
 
 def overloads(name: str, wanted: str) -> list[Any]:
     """Those of the `wanted` overloads that the operator has."""
-    packet = getattr(aten, name)
-    return [
-        getattr(packet, overload) for overload in wanted.split() if overload in packet.overloads()
-    ]
+    packet = getattr(aten, name, None)
+    known = packet.overloads() if packet else ()
+    return [getattr(packet, overload) for overload in wanted.split() if overload in known]
 
 
 def shape_of(value: SSAValue) -> Shape:
@@ -152,3 +196,8 @@ def wrap_position(position: Size, size: Size) -> Size:
 
 def replaced(values: Shape, dim: int, *new: Size) -> Shape:
     return (*values[:dim], *new, *values[dim + 1 :])
+
+
+def per_dimension(values: Sequence[Any], rank: int) -> list[Any]:
+    """A window's size or step, which may be given once for all dimensions."""
+    return (list(values) * rank)[:rank]

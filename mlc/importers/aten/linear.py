@@ -1,22 +1,31 @@
 """Matrix products, convolution and attention."""
 
 import math
-from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from mlc.dialects import core, graph
+from mlc.dialects import core, graph, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.importers.aten.call import Call, Declined, Number, aten, lowers, shape_of
 from mlc.importers.torch_hooks import ATTENTION
 
 
+def product(call: Call, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
+    if dtype.is_float:
+        return call.matmul(a, b, dtype)
+    shape = (*call.shape, shape_of(a)[-1])
+    *batch, m, n, k = indexing.identity(shape)
+    a, b = call.view(a, (*batch, m, k), shape), call.view(b, (*batch, k, n), shape)
+    terms = call.map("mul", call.cast(a, dtype), call.cast(b, dtype))
+    return call.reshape(call.reduce("sum", terms, [len(shape) - 1]), call.shape)
+
+
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
-    if not call.dtype.is_float or type_of(a).dtype is not type_of(b).dtype:
+    if type_of(a).dtype is not type_of(b).dtype:
         raise Declined
-    return call.matmul(a, b, call.dtype)
+    return product(call, a, b, call.dtype)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
@@ -26,35 +35,10 @@ def add_matmul(
     def scaled(value: SSAValue, factor: Number) -> SSAValue:
         return value if factor == 1 else call.map("mul", value, call.promoted(factor))
 
-    if not call.dtype.is_float or {type_of(x).dtype for x in (bias, a, b)} != {call.dtype}:
+    if {type_of(x).dtype for x in (bias, a, b)} != {call.dtype}:
         raise Declined
-    product = scaled(call.matmul(a, b, call.dtype.widened), alpha)
-    return product if beta == 0 else call.map("add", product, scaled(bias, beta))
-
-
-@lowers(aten.convolution.default)
-def convolution(
-    call: Call, x: SSAValue, weight: SSAValue, bias: SSAValue | None, *args: Any
-) -> SSAValue:
-    *steps, transposed, _, groups = args
-    rank = len(call.shape) - 2
-    stride, padding, dilation = ((step * rank)[:rank] for step in steps)
-    is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups))
-    same_type = type_of(x).dtype is type_of(weight).dtype
-    if transposed or not (is_static and same_type and call.dtype.is_float):
-        raise Declined
-    op = graph.ConvolutionOp(
-        [x, weight],
-        tensor(call.dtype, call.shape),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-    )
-    result = call.add(op).result
-    if bias is None:
-        return result
-    return call.map("add", result, call.reshape(bias, (call.shape[1], *[1] * rank)))
+    result = scaled(product(call, a, b, call.dtype.widened), alpha)
+    return result if beta == 0 else call.map("add", result, scaled(bias, beta))
 
 
 @lowers(ATTENTION, aten.scaled_dot_product_attention.default)

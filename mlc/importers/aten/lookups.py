@@ -6,6 +6,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, graph, indexing
+from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, Shape, identity
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.importers.aten.call import Call, Declined, aten, lowers, replaced, shape_of, wrap_dim
@@ -13,11 +14,20 @@ from mlc.importers.aten.call import Call, Declined, aten, lowers, replaced, shap
 FIRST = expr.symbol("i0")
 
 
-def gather_op(call: Call, x: SSAValue, index: Index, lookups: Sequence[SSAValue]) -> SSAValue:
+def gather_op(
+    call: Call, x: SSAValue, index: Index, lookups: Sequence[SSAValue], shape: Shape | None = None
+) -> SSAValue:
+    result = tensor(type_of(x).dtype, call.shape if shape is None else shape)
     if not shape_of(x):
-        raise Declined
-    operands = [x, *(call.fitted(call.cast(i, DType.i64), call.shape) for i in lookups)]
-    return call.add(graph.GatherOp(operands, tensor(call.dtype, call.shape), index=index)).result
+        x, index = call.reshape(x, (1,)), (FIRST,)
+    operands = [x, *(call.fitted(call.cast(i, DType.i64), result.shape) for i in lookups)]
+    return call.add(graph.GatherOp(operands, result, index=index)).result
+
+
+def taken(call: Call, x: SSAValue, dim: int, positions: SSAValue) -> SSAValue:
+    """The elements at `positions` along `dim`."""
+    shape = shape_of(positions)
+    return gather_op(call, x, replaced(identity(shape), dim, FIRST), [positions], shape)
 
 
 @lowers(aten.embedding.default)
@@ -28,7 +38,7 @@ def embedding(call: Call, table: SSAValue, ids: SSAValue, *options: Any) -> SSAV
 
 @lowers(aten.gather.default)
 def gather(call: Call, x: SSAValue, dim: int, positions: SSAValue, sparse_grad: bool) -> SSAValue:
-    if len(call.shape) != len(shape_of(x)):
+    if (len(call.shape) or 1) != (len(shape_of(x)) or 1):
         raise Declined
     return gather_op(call, x, replaced(identity(call.shape), wrap_dim(dim, x), FIRST), [positions])
 
@@ -36,8 +46,20 @@ def gather(call: Call, x: SSAValue, dim: int, positions: SSAValue, sparse_grad: 
 @lowers(aten.index_select.default)
 def index_select(call: Call, x: SSAValue, dim: int, positions: SSAValue) -> SSAValue:
     dim = wrap_dim(dim, x)
-    along = call.reshape(positions, (type_of(positions).numel, *[1] * len(call.shape[dim + 1 :])))
+    along = laid_along(call, positions, call.shape, dim)
     return gather_op(call, x, replaced(identity(call.shape), dim, FIRST), [along])
+
+
+def laid_along(call: Call, vector: SSAValue, shape: Shape, dim: int) -> SSAValue:
+    """`vector`, able to broadcast to `shape`, in which it runs along `dim`."""
+    along = (type_of(vector).numel, *[1] * len(shape[dim + 1 :]))
+    return call.reshape(vector, along if shape else ())
+
+
+def from_start(call: Call, positions: SSAValue, size: Size) -> SSAValue:
+    """Positions that may count from the end."""
+    i = call.cast(positions, DType.i64)
+    return call.where(call.map("lt", i, 0), call.map("add", i, call.operand(size, DType.i64)), i)
 
 
 def advanced_index(
@@ -58,23 +80,11 @@ def advanced_index(
     index = tuple(names.get(dim) or next(free) for dim in range(len(shape_of(x))))
     lookups = []
     for dim, value in given.items():
-        i = call.reshape(call.cast(value, DType.i64), shape_of(value) + (1,) * len(kept[start:]))
-        from_end = call.map("add", i, call.operand(shape_of(x)[dim], DType.i64))
-        lookups.append(call.map("where", call.map("lt", i, 0), from_end, i))
+        i = call.reshape(value, shape_of(value) + (1,) * len(kept[start:]))
+        lookups.append(from_start(call, i, shape_of(x)[dim]))
     return shape, index, lookups
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAValue:
     return gather_op(call, x, *advanced_index(call, x, indices)[1:])
-
-
-@lowers(aten.index_put.default)
-def index_put(
-    call: Call, x: SSAValue, indices: Sequence[SSAValue | None], values: SSAValue, accumulate: bool
-) -> SSAValue:
-    shape, index, lookups = advanced_index(call, x, indices)
-    if accumulate or len(shape_of(values)) > len(shape):
-        raise Declined
-    operands = [x, call.expand(call.cast(values, call.dtype), shape), *lookups]
-    return call.add(graph.ScatterOp(operands, tensor(call.dtype, call.shape), index=index)).result

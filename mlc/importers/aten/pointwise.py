@@ -8,11 +8,11 @@ from torch import fx
 from xdsl.ir import SSAValue
 
 from mlc.dialects.scalar import FUNCTIONS
-from mlc.dialects.types import DType
+from mlc.dialects.types import DType, type_of
 from mlc.importers.aten.call import Call, Declined, Number, Operand, aten, lowers, overloads
 from mlc.importers.symbols import DTYPES
 
-_FORMS = "default Tensor Scalar Tensor_Tensor Scalar_Tensor"
+_FORMS = "default Tensor Scalar Tensor_Tensor Scalar_Tensor Tensor_Scalar"
 
 
 def same_name(function: str, call: Call, *operands: Operand) -> SSAValue:
@@ -21,10 +21,15 @@ def same_name(function: str, call: Call, *operands: Operand) -> SSAValue:
     return call.map(function, *map(call.promoted, operands))
 
 
-def compare(function: str, call: Call, a: Operand, b: Operand) -> SSAValue:
-    examples = [x.meta["val"] if isinstance(x, fx.Node) else x for x in call.node.args]
+def common_type(call: Call) -> DType:
+    """The type in which eager compares the first two arguments."""
+    examples = [x.meta["val"] if isinstance(x, fx.Node) else x for x in call.node.args[:2]]
     stand_ins = [{torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(x), x) for x in examples]
-    common = DTYPES[torch.result_type(*stand_ins)]  # pyright: ignore
+    return DTYPES[torch.result_type(*stand_ins)]  # pyright: ignore
+
+
+def compare(function: str, call: Call, a: Operand, b: Operand) -> SSAValue:
+    common = common_type(call)
     return call.map(function, call.operand(a, common), call.operand(b, common))
 
 
@@ -35,7 +40,7 @@ def logical(function: str, call: Call, *operands: SSAValue) -> SSAValue:
 for _name, _function in FUNCTIONS.items():
     if _function.is_predicate:
         lowers(*overloads(_name, "Tensor Scalar"))(partial(compare, _name))
-    elif _name not in ("cast", "where", "fma", "gelu", "add", "sub"):
+    elif _name not in ("cast", "where", "gelu", "add", "sub"):
         lowers(*overloads(_name, _FORMS))(partial(same_name, _name))
     if _name.startswith("bitwise"):
         lowers(*overloads(_name.replace("bitwise", "logical"), "default"))(partial(logical, _name))
@@ -114,14 +119,33 @@ def silu(call: Call, x: SSAValue) -> SSAValue:
     return call.map("mul", x, call.map("sigmoid", x))
 
 
+def _gelu_slope(call: Call, x: SSAValue, factor: int) -> SSAValue:
+    scale = 2 * math.sqrt(2 / math.pi)
+    return call.map("add", call.map("mul", call.map("mul", x, x), factor * 0.044715 * scale), scale)
+
+
+def _gelu_gate(call: Call, x: SSAValue) -> SSAValue:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel."""
+    return call.map("sigmoid", call.map("mul", x, _gelu_slope(call, x, 1)))
+
+
 @lowers(aten.gelu.default)
 def gelu(call: Call, x: SSAValue, approximate: str) -> SSAValue:
+    return call.map("gelu", x) if approximate == "none" else call.map("mul", x, _gelu_gate(call, x))
+
+
+@lowers(aten.gelu_backward.default)
+def gelu_backward(call: Call, grad: SSAValue, x: SSAValue, approximate: str) -> SSAValue:
     if approximate == "none":
-        return call.map("gelu", x)
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
-    scale = 2 * math.sqrt(2 / math.pi)
-    slope = call.map("add", call.map("mul", call.map("mul", x, x), 0.044715 * scale), scale)
-    return call.map("mul", x, call.map("sigmoid", call.map("mul", x, slope)))
+        error = call.map("erf", call.map("mul", x, math.sqrt(0.5)))
+        gate = call.map("add", call.map("mul", error, 0.5), 0.5)
+        bell = call.map("exp", call.map("mul", call.map("mul", x, x), -0.5))
+        rise = call.map("mul", bell, 1 / math.sqrt(2 * math.pi))
+    else:
+        gate = _gelu_gate(call, x)
+        bell = call.map("mul", gate, call.map("sub", 1, gate))
+        rise = call.map("mul", bell, _gelu_slope(call, x, 3))
+    return call.map("mul", grad, call.map("add", gate, call.map("mul", x, rise)))
 
 
 @lowers(aten.isnan.default)
@@ -138,3 +162,22 @@ def isinf(call: Call, x: SSAValue) -> SSAValue:
 def sign(call: Call, x: SSAValue) -> SSAValue:
     above, below = (call.cast(call.map(test, x, 0), DType.i8) for test in ("gt", "lt"))
     return call.map("sub", above, below)
+
+
+@lowers(aten.signbit.default)
+def signbit(call: Call, x: SSAValue) -> SSAValue:
+    return call.map("lt", call.map("copysign", 1, x) if type_of(x).dtype.is_float else x, 0)
+
+
+def ignoring_nan(function: str, call: Call, *operands: SSAValue) -> SSAValue:
+    a, b = map(call.promoted, operands)
+    best = call.map("where", call.map("ne", b, b), a, call.map(function, a, b))
+    return call.map("where", call.map("ne", a, a), b, best)
+
+
+lowers(aten.fmax.default)(partial(ignoring_nan, "maximum"))
+lowers(aten.fmin.default)(partial(ignoring_nan, "minimum"))
+
+
+for _name, _side in (("__lshift__", "left"), ("__rshift__", "right")):
+    lowers(*overloads(_name, "Tensor Scalar"))(partial(same_name, f"bitwise_{_side}_shift"))

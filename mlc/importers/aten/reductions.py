@@ -1,10 +1,10 @@
-"""Reductions, and the norms and pools that are built from them."""
+"""Reductions."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, indexing
@@ -90,83 +90,53 @@ def var_mean(call: Call, x: SSAValue, dims: Dims, **options: Any) -> list[SSAVal
     return [var(call, x, dims, **options), mean(call, x, dims, dtype=None)]
 
 
+def norm(call: Call, x: SSAValue, order: Number, dims: list[int]) -> SSAValue:
+    if not isinstance(order, int | float):
+        raise Declined
+    if order == 2:
+        return call.map("sqrt", call.reduce("sum", call.map("mul", x, x), dims))
+    if order == 0:
+        return call.reduce("sum", call.cast(call.map("ne", x, 0), call.dtype), dims)
+    sizes = call.map("abs", x)
+    if order == 1 or math.isinf(order):
+        return call.reduce({1: "sum", math.inf: "max", -math.inf: "min"}[order], sizes, dims)
+    return call.map("pow", call.reduce("sum", call.map("pow", sizes, order), dims), 1 / order)
+
+
 @lowers(aten.linalg_vector_norm.default)
 def vector_norm(call: Call, x: SSAValue, order: Number, dims: Dims, *_: Any, **__: Any) -> SSAValue:
-    if order not in (1, 2):
-        raise Declined
-    x = call.cast(x, call.dtype)
-    terms = call.map("abs", x) if order == 1 else call.map("mul", x, x)
-    total = call.reshape(call.reduce("sum", terms, dims_of(x, dims)), call.shape)
-    return total if order == 1 else call.map("sqrt", total)
+    return call.reshape(norm(call, call.cast(x, call.dtype), order, dims_of(x, dims)), call.shape)
 
 
-def softmax(logarithm: bool, call: Call, x: SSAValue, dim: int, half_to_float: bool) -> SSAValue:
-    dims = dims_of(x, dim)
-    shifted = call.map("sub", x, call.reduce("max", x, dims))
-    weights = call.map("exp", shifted)
-    total = call.reduce("sum", weights, dims)
-    if logarithm:
-        return call.map("sub", shifted, call.map("log", total))
-    return call.map("div", weights, total)
+@lowers(aten._cdist_forward.default)
+def distances(call: Call, a: SSAValue, b: SSAValue, order: Number, mode: object) -> SSAValue:
+    a = call.reshape(a, (*shape_of(a)[:-1], 1, shape_of(a)[-1]))
+    b = call.reshape(b, (*shape_of(b)[:-2], 1, *shape_of(b)[-2:]))
+    gaps = call.map("sub", a, b)
+    return call.reshape(norm(call, gaps, order, dims_of(gaps, -1)), call.shape)
 
 
-lowers(aten._softmax.default)(partial(softmax, False))
-lowers(aten._log_softmax.default)(partial(softmax, True))
+def extreme(
+    call: Call, kind: str, x: SSAValue, dims: list[int], positions: SSAValue
+) -> tuple[SSAValue, SSAValue]:
+    """The `max` or the `min`, and the lowest of the positions that hold it. NaN beats all."""
+    best = call.reduce(kind, x, dims)
+    is_best = call.map("bitwise_or", call.map("eq", x, best), call.map("ne", x, x))
+    candidates = call.where(is_best, positions, type_of(positions).dtype.extremes[1])
+    return best, call.reduce("min", candidates, dims)
 
 
-def inverse_deviation(call: Call, variance: SSAValue, eps: Number) -> SSAValue:
-    return call.map("rsqrt", call.map("add", variance, call.operand(eps, call.dtype.widened)))
+def position_type(count: Size) -> DType:
+    return DType.i32 if isinstance(count, int) and count < 2**31 else DType.i64
 
 
-def affine(call: Call, x: SSAValue, weight: SSAValue | None, bias: SSAValue | None) -> SSAValue:
-    x = x if weight is None else call.map("mul", x, weight)
-    return x if bias is None else call.map("add", x, bias)
+def with_position(kind: str, call: Call, x: SSAValue, dim: int | None, _: bool) -> list[SSAValue]:
+    dims, shape = dims_of(x, dim), shape_of(x)
+    reduced = tuple(size if dim in dims else 1 for dim, size in enumerate(shape))
+    positions = call.index(indexing.flatten(indexing.identity(reduced), reduced), reduced)
+    found = extreme(call, kind, x, dims, call.cast(positions, position_type(count(x, dims))))
+    return [call.reshape(value, call.shape) for value in found[-len(call.types) :]]
 
 
-@lowers(aten.native_layer_norm.default)
-def layer_norm(
-    call: Call, x: SSAValue, shape: list[Size], weight: Any, bias: Any, eps: Number
-) -> list[SSAValue]:
-    mean, centred, variance = moments(call, x, dims_of(x, range(-len(shape), 0)))
-    rstd = inverse_deviation(call, variance, eps)
-    return [affine(call, call.map("mul", centred, rstd), weight, bias), mean, rstd]
-
-
-@lowers(aten._fused_rms_norm.default)
-def rms_norm(call: Call, x: SSAValue, shape: list[Size], weight: Any, eps: Any) -> list[SSAValue]:
-    if eps is None:
-        eps = torch.finfo(getattr(torch, call.dtype.widened.torch_name)).eps
-    square = average(call, call.map("mul", x, x), dims_of(x, range(-len(shape), 0)))
-    rstd = inverse_deviation(call, square, eps)
-    return [affine(call, call.map("mul", x, rstd), weight, None), rstd]
-
-
-@lowers(aten._native_batch_norm_legit_no_training.default)
-def batch_norm(call: Call, x: SSAValue, *args: Any) -> list[SSAValue]:
-    *statistics, _, eps = args
-    channels = (call.shape[1], *[1] * (len(call.shape) - 2))
-    weight, bias, mean, variance = (s and call.reshape(s, channels) for s in statistics)
-    rstd = inverse_deviation(call, variance, eps)
-    y = affine(call, call.map("sub", x, mean), affine(call, rstd, weight, None), bias)
-    # The saved statistics are empty on the CPU.
-    saved = zip((mean, rstd), call.types[1:])
-    return [
-        y,
-        *(call.reshape(s, t.shape) if t.numel else call.constant(0, t.dtype) for s, t in saved),
-    ]
-
-
-@lowers(aten.max_pool2d_with_indices.default)
-def max_pool(call: Call, x: SSAValue, window: list[int], *args: Any) -> list[SSAValue]:
-    if any(user.args[1] == 1 and user.users for user in call.node.users):
-        raise Declined  # The positions of the maxima are wanted.
-    window, stride, padding, dilation = (
-        (list(pair or window) * 2)[:2] for pair in (window, *args[:3])
-    )
-    shape = (*call.shape, *window)
-    *outer, row, column, down, across = indexing.identity(shape)
-    steps = zip((row, column), (down, across), stride, padding, dilation)
-    index = (*outer, *(i * s + w * d - p for i, w, s, p, d in steps))
-    windows = call.pad(x, index, shape, call.dtype.extremes[0])
-    pooled = call.reduce("max", windows, [len(shape) - 2, len(shape) - 1])
-    return [call.reshape(pooled, call.shape), call.constant(0, DType.i64)]
+lowers(aten.max.dim, aten.argmax.default)(partial(with_position, "max"))
+lowers(aten.min.dim, aten.argmin.default)(partial(with_position, "min"))

@@ -1,14 +1,16 @@
 """Operators that only move elements: each becomes an index map."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, graph, indexing
+from mlc.dialects import expr, graph, indexing
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound, identity
-from mlc.dialects.types import DType, tensor
+from mlc.dialects.indexing import Index, Shape, identity
+from mlc.dialects.types import tensor
 from mlc.importers.aten.call import (
     Call,
     Declined,
@@ -93,6 +95,47 @@ def repeat(call: Call, x: SSAValue, _: object) -> SSAValue:
     return call.view(x, tuple(i % (size or 1) for i, size in zip(index, shape_of(x))), call.shape)
 
 
+@lowers(aten.roll.default)
+def roll(call: Call, x: SSAValue, shifts: list[Size], dims: list[int]) -> SSAValue:
+    if not dims:
+        x, dims = call.reshape(x, (expr.product(call.shape),)), [0]
+    shape = shape_of(x)
+    index = list(identity(shape))
+    for shift, dim in zip(shifts, dims) if shape else ():
+        size = shape[dim] or 1
+        index[dim] = (index[dim] + -shift % size) % size
+    return call.reshape(call.view(x, tuple(index), shape), call.shape)
+
+
+def diagonal_index(x: SSAValue, shape: Shape, offset: Size, *dims: int) -> Index:
+    *outer, along = identity(shape)
+    starts = (expr.maximum(-offset, 0), expr.maximum(offset, 0))
+    crossed = {wrap_dim(dim, x): along + start for dim, start in zip(dims, starts)}
+    return tuple(crossed[d] if d in crossed else outer.pop(0) for d in range(len(shape_of(x))))
+
+
+@lowers(aten.diagonal.default)
+def diagonal(call: Call, x: SSAValue, *args: Any) -> SSAValue:
+    return call.view(x, diagonal_index(x, call.shape, *args), call.shape)
+
+
+@lowers(aten.unfold.default)
+def unfold(call: Call, x: SSAValue, dim: int, _: Size, step: Size) -> SSAValue:
+    dim, (*outer, inner) = wrap_dim(dim, x), identity(call.shape)
+    index = tuple(i * step + inner if d == dim else i for d, i in enumerate(outer))
+    return call.view(x, index, call.shape)
+
+
+def triangle(sign: int, call: Call, x: SSAValue, offset: Size) -> SSAValue:
+    row, column = identity(call.shape[-2:])
+    margin = call.index(sign * (column - row - offset), call.shape[-2:])
+    return call.where(call.map("ge", margin, 0), x, 0)
+
+
+lowers(aten.triu.default)(partial(triangle, 1))
+lowers(aten.tril.default)(partial(triangle, -1))
+
+
 @lowers(aten.cat.default)
 def cat(call: Call, tensors: Sequence[SSAValue], dim: int) -> SSAValue:
     parts = [call.cast(x, call.dtype) for x in tensors if 0 not in shape_of(x)]
@@ -108,33 +151,33 @@ def cat(call: Call, tensors: Sequence[SSAValue], dim: int) -> SSAValue:
 def constant_pad(call: Call, x: SSAValue, amounts: list[Size], value: Number) -> SSAValue:
     if not isinstance(value, int | float):
         raise Declined
-    before = [*[0] * len(call.shape), *reversed(amounts[::2])][-len(call.shape) :]
-    index = tuple(i - amount for i, amount in zip(identity(call.shape), before))
-    return call.pad(x, index, call.shape, value)
+    return call.pad(x, unpadded(call.shape, amounts), call.shape, value)
 
 
-@lowers(aten.slice_scatter.default)
-def slice_scatter(
-    call: Call, x: SSAValue, part: SSAValue, dim: int, start: Size | None, _: Size, step: Size
-) -> SSAValue:
-    dim, index = wrap_dim(dim, x), identity(call.shape)
-    along = index[dim] - slice_start(start, call.shape[dim])
-    bounds = [Bound(along, shape_of(part)[dim] * step), Bound(along % step, 1)]
-    inside = call.add(core.WithinOp((), tensor(DType.i1, call.shape), bounds=bounds)).result
-    spread = call.pad(
-        call.cast(part, call.dtype), replaced(index, dim, along // step), call.shape, 0
-    )
-    return call.map("where", inside, spread, x, dtype=call.dtype)
+def unpadded(shape: Shape, amounts: list[Size]) -> Index:
+    before = [*[0] * len(shape), *reversed(amounts[::2])][-len(shape) :]
+    return tuple(i - amount for i, amount in zip(identity(shape), before))
 
 
-@lowers(aten.select_scatter.default)
-def select_scatter(call: Call, x: SSAValue, part: SSAValue, dim: int, position: Size) -> SSAValue:
-    row = call.reshape(part, replaced(call.shape, wrap_dim(dim, x), 1))
-    return slice_scatter(call, x, row, dim, position, position + 1, 1)
+def folded_back(mode: str, padded: Shape, shape: Shape, amounts: list[Size]) -> Index:
+    """The element that each position of a padding by `reflection` or `replication` repeats."""
+
+    def fold(i: Size) -> Size:
+        return expr.maximum(i, -i if mode == "reflection" else 0)
+
+    pairs = zip(unpadded(padded, amounts), shape)
+    return tuple(size - 1 - fold(size - 1 - fold(i)) for i, size in pairs)
 
 
-@lowers(aten.as_strided.default)
-def as_strided(call: Call, x: SSAValue, _: object, strides: list[Size], start: Any) -> SSAValue:
+def repeating_pad(mode: str, call: Call, x: SSAValue, amounts: list[Size]) -> SSAValue:
+    return call.view(x, folded_back(mode, call.shape, shape_of(x), amounts), call.shape)
+
+
+for _mode, _rank in product(("reflection", "replication"), (1, 2, 3)):
+    lowers(*overloads(f"{_mode}_pad{_rank}d", "default"))(partial(repeating_pad, _mode))
+
+
+def strided_index(call: Call, x: SSAValue, window: Shape, strides: list[Size], start: Any) -> Index:
     """Covers windows that stay inside a dense tensor. Others need the real memory."""
     example = call.node.args[0].meta["val"]  # pyright: ignore
     shape, given = shape_of(x), example.stride()
@@ -142,9 +185,14 @@ def as_strided(call: Call, x: SSAValue, _: object, strides: list[Size], start: A
         raise Declined
     order = tuple(sorted(range(len(shape)), key=lambda dim: -given[dim]))
     dense = indexing.dense_strides(shape, order)
-    position = indexing.offset(identity(call.shape), tuple(strides))
+    position = indexing.offset(identity(window), tuple(strides))
     position += 0 if start is None else start - example.storage_offset()
     has_gaps = any(size != 1 and a != b for size, a, b in zip(shape, given, dense))
     if has_gaps or not expr.within(position, expr.product(shape)):
         raise Declined
-    return call.view(x, indexing.unflatten(position, shape, order), call.shape)
+    return indexing.unflatten(position, shape, order)
+
+
+@lowers(aten.as_strided.default)
+def as_strided(call: Call, x: SSAValue, _: object, strides: list[Size], start: Any) -> SSAValue:
+    return call.view(x, strided_index(call, x, call.shape, strides, start), call.shape)

@@ -110,6 +110,19 @@ template <int BYTES> void store_global(void* address, const u32* words) {
   __builtin_memcpy(address, words, BYTES);
 }
 
+enum class Combine { SUM, MAX, MIN };
+
+template <Combine HOW, class T> void combine_global(T* address, T value) {
+  emulator::check_global(address, sizeof(T), true);
+  if constexpr (HOW == Combine::SUM) *address += value;
+  else if (HOW == Combine::MAX ? value > *address : value < *address) *address = value;
+}
+
+inline void add_global4(float* address, float a, float b, float c, float d) {
+  emulator::check_global(address, 16, true);
+  address[0] += a, address[1] += b, address[2] += c, address[3] += d;
+}
+
 inline u32 load_shared(u32 address) { return *(u32*)emulator::access_shared(address, 4, false); }
 inline void store_shared(u32 address, u32 word) { *(u32*)emulator::access_shared(address, 4, true) = word; }
 
@@ -164,7 +177,7 @@ MLC_UNARY(fabs) MLC_UNARY(floor) MLC_UNARY(ceil) MLC_UNARY(rint) MLC_UNARY(trunc
 MLC_UNARY(exp) MLC_UNARY(exp2) MLC_UNARY(expm1) MLC_UNARY(log) MLC_UNARY(log2) MLC_UNARY(log10)
 MLC_UNARY(log1p) MLC_UNARY(erf) MLC_UNARY(erfc) MLC_UNARY(sin) MLC_UNARY(cos) MLC_UNARY(tan)
 MLC_UNARY(asin) MLC_UNARY(acos) MLC_UNARY(atan) MLC_UNARY(sinh) MLC_UNARY(cosh) MLC_UNARY(tanh)
-MLC_UNARY(asinh) MLC_UNARY(acosh) MLC_UNARY(atanh)
+MLC_UNARY(asinh) MLC_UNARY(acosh) MLC_UNARY(atanh) MLC_UNARY(lgamma) MLC_BINARY(hypot)
 MLC_BINARY(fmod) MLC_BINARY(fmax) MLC_BINARY(pow) MLC_BINARY(atan2) MLC_BINARY(copysign)
 
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }

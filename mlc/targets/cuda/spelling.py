@@ -81,6 +81,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     operators = _OPERATORS | (_FLOAT_OPERATORS if compute.is_float else {})
     if function in operators:
         return f" {operators[function]} ".join(operands)
+    if function == "bitcast":
+        return f"bit_cast<{result.name}>({operands[0]})"
     if function == "neg" and compute.is_float:
         return f"-{operands[0]}"
     if function == "gelu" and result.is_half and compute is DType.f32:

@@ -224,7 +224,8 @@ class TileCode:
             )
         value = self.element(op.operands[1], (inner[0], inner[1]), (counters[0], counters[1]))
         function = f"[&](int e) INLINE {{ return {value}; }}"
-        self._access(op, f"{self._packed_type(op, vector)}::store", [function])
+        method = f"combine<Combine::{op.combine.upper()}>" if op.combine else "store"
+        self._access(op, f"{self._packed_type(op, vector)}::{method}", [function])
 
     def _packed_type(self, op: kernel.Access, vector: int | None) -> str:
         width = 1 if vector is None else self.axes[vector].width
@@ -233,6 +234,8 @@ class TileCode:
     def _access_shape(self, op: kernel.Access) -> tuple[Grains, int | None]:
         """The grains of the access's loop, and the axis along which it moves whole vectors."""
         grains = list(self.grains([op.offset], op.guards, op.operands[1:]))
+        if isinstance(op, kernel.Store) and op.combine:  # Every element counts, alike or not.
+            grains = list(WHOLE)
         for number, axis in enumerate(self.axes):
             others = [b for b in op.guards if b.value != expr.symbol(axis.name)]
             if (

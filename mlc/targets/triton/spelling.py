@@ -15,7 +15,8 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*"} | _COMPARISONS
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _ON_BOOLEANS = {"add": "|", "mul": "&", "maximum": "|", "minimum": "&"}
 _RENAMED = {"where": "tl.where", "abs": "tl.abs", "fma": "tl.fma", "round": "libdevice.rint"}
-_IN_PRELUDE = "maximum minimum floor_divide remainder fmod pow sigmoid gelu sqrt div".split()  # noqa: SIM905
+_IN_PRELUDE = {"maximum", "minimum", "floor_divide", "remainder", "fmod", "pow", "sqrt", "div"}
+_IN_PRELUDE |= {"sigmoid", "gelu", "philox", "bitwise_left_shift", "bitwise_right_shift"}
 
 
 def type_name(dtype: DType) -> str:
@@ -74,6 +75,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     operators = _OPERATORS | (_ON_BOOLEANS if compute is DType.i1 else {})
     if function in operators or (function == "div" and result.is_half):
         return f" {operators.get(function, '/')} ".join(operands)
+    if function == "bitcast":
+        return f"{operands[0]}.to({type_name(result)}, bitcast=True)"
     if function == "neg":  # Triton's `-x` is `0 - x`, which loses the sign of a zero.
         return f"{operands[0]} * -1.0" if compute.is_float else f"-{operands[0]}"
     if function == "gelu" and result.is_half and compute is DType.f32:

@@ -143,6 +143,8 @@ class TileCode:
             tests = ["ok"]
         addressed = expr.symbols(op.offset)
         used = addressed | {name for bound in op.guards for name in expr.symbols(bound.value)}
+        if isinstance(op, kernel.Store) and op.combine:  # Every element counts, alike or not.
+            used = {"m", self.columns}
         own = (
             self.kernel.tile["m"] if "m" in used else 1,
             self.width if self.columns in used else 1,
@@ -165,7 +167,12 @@ class TileCode:
 
     def _store(self, op: tiled.StoreOp) -> None:
         pointers, mask = self._access(op, op.operands[1:])
-        self.lines.append(f"tl.store({pointers}, {self.names[op.operands[1]]}{mask})")
+        operands = f"{pointers}, {self.names[op.operands[1]]}{mask}"
+        if op.combine:
+            atomic = "add" if op.combine == "sum" else op.combine
+            self.lines.append(f'tl.atomic_{atomic}({operands}, sem="relaxed")')
+        else:
+            self.lines.append(f"tl.store({operands})")
 
     def _loop(self, op: tiled.LoopOp) -> None:
         for start, carried, result in zip(op.operands, op.body.args, op.results):

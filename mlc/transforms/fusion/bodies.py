@@ -13,7 +13,7 @@ from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.fusion.groups import Group
 from mlc.transforms.fusion.nodes import Node, Nodes, operands_at
-from mlc.transforms.rewriting import identity_key, through_views
+from mlc.transforms.rewriting import identity_key, looked_up, through_views
 
 Guards = tuple[Bound, ...]
 
@@ -98,7 +98,9 @@ class KernelBuilder:
         buffer = self._buffer(target, len(self.inputs) + len(self.updated), "out")
         self.updated.append((target, op.result if op.results else None))
         address = self.nodes.places[target].address(index)
-        scope.build.add(fused.StoreOp([buffer, value, *lookups], address=[address], checks=checks))
+        store = fused.StoreOp([buffer, value, *lookups], address=[address], checks=checks)
+        store.combine = op.combine if isinstance(op, graph.ScatterOp) else None
+        scope.build.add(store)
 
     def _window(self, value: SSAValue, scope: "_Scope") -> SSAValue:
         place = self.nodes.places.get(value) or self.nodes.window(value)
@@ -134,16 +136,6 @@ class KernelBuilder:
         for op in attention.body.ops:
             block.add_op(op.clone(values))
         return block
-
-
-def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
-    """Where a gather or a scatter goes, and the size that each index operand must stay below."""
-    pairs = zip(op.index, type_of(op.source).shape)
-    sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
-    lookups = {name: expr.index(name, size) for name, size in sizes.items()}
-    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (
-        *sizes.values(),
-    )
 
 
 def _in_order(members: list[Node]) -> list[Node]:

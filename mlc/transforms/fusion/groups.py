@@ -88,7 +88,7 @@ class _Grouper:
             size=expr.product(node.domain),
             columns=None if reduced is None else expr.product(node.domain[d] for d in reduced),
             anchors=[node] if isinstance(op, graph.MatmulOp | graph.AttentionOp) else [],
-            is_closed=isinstance(op, core.ExternOp | graph.AssignOp),
+            is_closed=isinstance(op, core.ExternOp | graph.AssignOp) or "combine" in op.properties,
             buffers={*op.results, *(read.value for read in node.reads)},
         )
         for read in node.reads:
@@ -98,6 +98,9 @@ class _Grouper:
                 link = Read(root, read.at if direct else None)
                 group.inputs.setdefault(self.groups[producer], []).append((node, link))
                 self.groups[producer].users[group] = None
+        for earlier in (self.groups[reader] for reader in node.after):
+            group.inputs.setdefault(earlier, []).append((node, Read(op.operands[0], None)))
+            earlier.users[group] = None
         self.groups[node] = group
         self.producers.update(dict.fromkeys(op.results, node))
         return group

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
-from mlc.dialects.builder import Builder
+from mlc.dialects.builder import Builder, replace
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.transforms.fusion.costs import stored_values
+from mlc.transforms.fusion.overwriting import in_place_scatters
 from mlc.transforms.rewriting import through_views
 
 _LINE_BYTES = 128
@@ -47,6 +48,8 @@ class Node:
     domain: Shape
     """What it runs over: a reduction's operand, a scatter's values, or else its result."""
     reads: list[Read] = field(default_factory=list)
+    after: list[Node] = field(default_factory=list)
+    """The nodes that read what it overwrites."""
     order: tuple[int, ...] = ()
     """The dimensions of the domain, from the slowest to the fastest."""
     index: Index = ()
@@ -95,6 +98,8 @@ class Nodes:
             if isinstance(argument.type, TensorType):
                 self.places[argument] = Place(argument, argument.type.strides)
         stored = stored_values(ops, sizes)
+        self._in_place = in_place_scatters(ops, stored)
+        self._readers: dict[SSAValue, list[Node]] = {}
         for op in ops:
             if isinstance(op, core.StridedOp):
                 root, _, start = self.places[self._in_memory(op, 0)]
@@ -103,6 +108,8 @@ class Nodes:
                 for number, operand in enumerate(op.operands):
                     if isinstance(operand.type, TensorType):
                         self._in_memory(op, number)
+            elif isinstance(op, graph.MaterializeOp) and self._is_needless(op):
+                replace(op, op.operands[0])
             elif isinstance(op, core.ExternOp) or (op.results and op.result in stored):
                 self._add(op)
         self._add_assignments()
@@ -142,8 +149,8 @@ class Nodes:
             reads = [Read(self._operand_window(op, i).root, None) for i in _window_operands(op)]
         elif isinstance(op, graph.ScatterOp | graph.AssignOp):
             domain = type_of(op.operands[1]).shape
-            if isinstance(op, graph.ScatterOp) and not self._may_overwrite(op):
-                op.operands[0] = self._copy(op, op.source, indexing.dense_strides(op.type.shape))
+            if isinstance(op, graph.ScatterOp):
+                self._free_destination(op)
             reads = [Read(op.operands[0], None)]
         elif isinstance(op, graph.ReduceOp):
             domain = type_of(op.operands[0]).shape
@@ -156,6 +163,10 @@ class Nodes:
         node.order = self._order(node)
         node.index = indexing.unflatten(expr.index("p", expr.product(domain)), domain, node.order)
         self.nodes.append(node)
+        if isinstance(op, graph.ScatterOp):
+            node.after = self._readers.pop(op.source, [])
+        for read in reads:
+            self._readers.setdefault(self.places[read.value].root, []).append(node)
         for result in op.results:
             if isinstance(op, graph.MaterializeOp | core.ExternOp):
                 strides = type_of(result).strides
@@ -165,15 +176,24 @@ class Nodes:
                 strides = indexing.dense_strides(op.type.shape, node.order)
             self.places[result] = Place(result, strides)
 
-    def _may_overwrite(self, op: graph.ScatterOp) -> bool:
-        """Whether the destination is an argument that only becomes the scatter's result."""
-        assignment = self._assignments.get(op.source)
-        if assignment is None or assignment.operands[1] is not op.result:
-            return False
-        if sum(1 for _ in op.source.uses) != 2:
-            return False
-        del self._assignments[op.source]
-        return True
+    def _is_needless(self, copy: graph.MaterializeOp) -> bool:
+        """Whether a scatter has already made the new tensor."""
+        value = first = copy.operands[0]
+        while isinstance(first.owner, graph.ScatterOp):
+            first = first.owner.source
+        is_new = first is not value and isinstance(first.owner, Op) and value.has_one_use()
+        return is_new and value.type == copy.type == self.buffer_type(value)
+
+    def _free_destination(self, op: graph.ScatterOp) -> None:
+        """Leaves the scatter with a destination that it may overwrite, and does not read."""
+        if op not in self._in_place:
+            op.operands[0] = self._copy(op, op.source, indexing.dense_strides(op.type.shape))
+            return
+        self._assignments.pop(op.source, None)
+        if any(read.value is op.source for read in self._reads(op, type_of(op.operands[1]).shape)):
+            for number, operand in list(enumerate(op.operands))[1:]:
+                strides = indexing.dense_strides(type_of(operand).shape)
+                op.operands[number] = self._copy(op, operand, strides)
 
     def _add_assignments(self) -> None:
         """They come last, and one that depends on an assigned argument goes through a copy."""

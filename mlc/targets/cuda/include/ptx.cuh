@@ -140,6 +140,23 @@ template <int BYTES> DEVICE void store_global(void* p, const u32* w) {
                  ::"l"(p), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
+enum class Combine { SUM, MAX, MIN };
+
+template <Combine HOW, class T> DEVICE void combine_global(T* p, T value) {
+  if constexpr (HOW == Combine::MAX) atomicMax(p, value);
+  else if constexpr (HOW == Combine::MIN) atomicMin(p, value);
+  else if constexpr (is_same<T, i64>) atomicAdd((u64*)p, u64(value));
+  else atomicAdd(p, value);
+}
+
+DEVICE void add_global4(float* p, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(p), "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  atomicAdd(p, a), atomicAdd(p + 1, b), atomicAdd(p + 2, c), atomicAdd(p + 3, d);
+#endif
+}
+
 // Shared memory, by 32-bit address
 
 DEVICE u32 shared_base() {

@@ -24,6 +24,20 @@ template <class T> DEVICE T mul(T a, T b) { return T(u64(a) * u64(b)); }
 template <class T> DEVICE T neg(T a) { return T(0 - u64(a)); }
 template <class T> DEVICE T bitwise_not(T a) { return is_same<T, bool> ? T(!a) : T(~i64(a)); }
 
+// As in PyTorch, a shift by a negative amount or by the whole width moves every bit out.
+template <class T> DEVICE T bitwise_left_shift(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(u64(a) << b) : T(0); }
+template <class T> DEVICE T bitwise_right_shift(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(a >> b) : T(-(a < 0)); }
+
+// Seven rounds of Philox-2x32, each a wide product and a three-way xor.
+DEVICE i64 philox(i64 seed, i64 counter) {
+  u32 first = counter, second = u64(counter ^ seed) >> 32;
+  UNROLL for (u32 step = 0; step < 7; ++step) {
+    u64 product = u64(first) * 0xD256D193u;
+    first = u32(product >> 32) ^ second ^ (u32(seed) + step * 0x9E3779B9u), second = product;
+  }
+  return u64(second) << 32 | first;
+}
+
 template <class T> DEVICE T absolute(T a) {
   if constexpr (is_float<T>) return fabs(a);
   else return a < 0 ? neg(a) : a;

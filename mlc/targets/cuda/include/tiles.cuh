@@ -71,6 +71,19 @@ template <class T, int N> struct Packed {
       }
     }
   }
+
+  // Combines the values with what memory holds, atomically.
+  template <Combine HOW, class Value>
+  static DEVICE void combine(T* to, Value value, bool wanted = true, i64 count = N) {
+    if constexpr (is_same<T, f32> && N % 4 == 0) {
+      if (wanted && count >= N) {
+        UNROLL for (int n = 0; n < N; n += 4) add_global4(to + n, value(n), value(n + 1), value(n + 2), value(n + 3));
+        return;
+      }
+    }
+    UNROLL for (int n = 0; n < N; ++n)
+      if (wanted && n < count) combine_global<HOW>(to + n, T(value(n)));
+  }
 };
 
 // Whether an access that is `wanted` may go ahead. An index out of range is an error.

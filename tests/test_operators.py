@@ -1,0 +1,200 @@
+"""Hard inputs for the operators that are built from scatters, reductions and comparisons."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mlc
+from mlc.compilation import Report
+from mlc.dialects import host, kernel
+from mlc.dialects.types import type_of
+from tests.support import bfloat, check, check_compiled, half, on
+
+aten = torch.ops.aten
+
+
+def awkward(*shape, dtype=torch.float32):
+    """Many ties, and every kind of special value."""
+    values = torch.tensor(
+        [0.0, -0.0, 1, 1, -2, -2, 3, 0.5, math.inf, -math.inf, math.nan, -math.nan]
+    )
+    x = values[torch.randint(12, shape)]
+    x[::2].nan_to_num_(4, math.inf, -math.inf)
+    return x.to(dtype)
+
+
+def positions(size, *shape):
+    return torch.randint(size, shape)
+
+
+def sums(x, rows, values, at):
+    return (
+        x.index_add(0, rows, values, alpha=2),
+        x.index_put((rows - 5,), values, accumulate=True),
+        x.scatter_add(0, at, values),
+        x.scatter_add(0, rows[:1, None].expand(37, 8), torch.ones_like(values)),
+        x.scatter_reduce(0, at, values, "mean", include_self=False),
+    )
+
+
+def extremes(x, values, at):
+    names = ("amax", "amin")
+    return [
+        x.scatter_reduce(0, at, values, n, include_self=own) for n in names for own in (True, False)
+    ]
+
+
+def scans(x):
+    return x.cumsum(1), x.cumsum(0), (x / 9 + 1).cumprod(1), x.logcumsumexp(1)
+
+
+def with_positions(x):
+    return x.max(1), x.min(0), x.argmax(), x.argmin(1, True), x.cummax(1), x.cummin(0)
+
+
+def orders(x):
+    return (
+        x.sort(stable=True),
+        x.sort(dim=0, descending=True, stable=True),
+        x.topk(3).values,
+        x.topk(1, largest=False).values,
+        x.kthvalue(4).values,
+        x.median(1).values,
+    )
+
+
+def pools(x):
+    return (
+        F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+        F.max_pool2d(torch.full_like(x, -math.inf), 2, 1, 1, 2, return_indices=True),
+        F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+    )
+
+
+def shifts(a, b):
+    return a << b, a >> b, a << 3, a >> 100
+
+
+def cached(cache, new, at):
+    """Reads of the old and of the new contents, around writes through views."""
+    before = cache[0].sum(0)
+    cache[0].index_copy_(0, at, new)
+    first = cache[0].sum(0)
+    cache[1, 2:4] = new * first
+    cache[1, 3:5] += cache[1, 2:4] * 2
+    cache.transpose(0, 1)[at, 0] = new + 1
+    return before, first, cache[1].amax(0)
+
+
+def swapped(x, at):
+    old = x * 1
+    x[at] = x[at.flip(0)]
+    return old + x
+
+
+CASES = {
+    "sums": lambda: (
+        sums,
+        torch.randn(5, 8),
+        positions(5, 37),
+        torch.randn(37, 8),
+        positions(5, 37, 8),
+    ),
+    "sums of halves": lambda: (
+        sums,
+        torch.randn(5, 8).to(bfloat),
+        positions(5, 37),
+        torch.randn(37, 8).to(bfloat),
+        positions(5, 37, 8),
+    ),
+    "sums of bytes": lambda: (
+        sums,
+        positions(9, 5, 8).char(),
+        positions(5, 37),
+        positions(5, 37, 8).char(),
+        positions(5, 37, 8),
+    ),
+    "scattered extremes": lambda: (extremes, awkward(9, 7), awkward(6, 7), positions(9, 6, 7)),
+    "scattered extremes of doubles": lambda: (
+        extremes,
+        awkward(9, 7).double(),
+        awkward(6, 7).double(),
+        positions(9, 6, 7),
+    ),
+    "scans": lambda: (scans, torch.randn(3, 37)),
+    "long scans": lambda: (lambda x: x.cumsum(0), positions(99, 3001) - 40),
+    "positions": lambda: (with_positions, awkward(6, 19, dtype=half)),
+    "orders": lambda: (orders, awkward(6, 19)),
+    "orders of integers": lambda: (orders, positions(5, 6, 19) << 61),
+    "long sort": lambda: (lambda x: x.sort(stable=True), awkward(2, 5000)),
+    "pools": lambda: (pools, awkward(2, 2, 7, 6)),
+    "shifts": lambda: (shifts, positions(256, 99).char(), positions(14, 99).char() - 3),
+    "unsigned shifts": lambda: (shifts, positions(256, 99).byte(), positions(14, 99).byte()),
+    "cache": lambda: (cached, torch.randn(2, 9, 8), torch.randn(2, 8), torch.tensor([7, 1])),
+    "swap": lambda: (swapped, torch.randn(300), torch.randperm(300)[:200]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_like_eager(name, device, target):
+    function, *args = CASES[name]()
+    check_compiled(function, args, device, target)
+
+
+def stored_elements(program):
+    """How many elements each store of the program writes, at most."""
+    stores = [op for op in program.module.walk() if isinstance(op, kernel.Store)]
+    sizes = [math.prod(kernel.kernel_of(op).extents.values()) for op in stores]
+    return [min(size, type_of(op.buffer).numel) for op, size in zip(stores, sizes)]
+
+
+def test_a_cache_is_never_copied():
+    args = torch.zeros(2, 99, 8), torch.zeros(2, 8), torch.tensor([7, 1])
+    assert max(stored_elements(mlc.lower(cached, args, until="fused"))) <= 16
+
+
+def test_scatters_into_zeros_fill_them_once():
+    def spread(values, at):
+        return values.new_zeros(999).index_add(0, at, values).index_add(0, at + 1, values)
+
+    program = mlc.lower(spread, (torch.ones(5), torch.arange(5)), until="host")
+    assert sorted(stored_elements(program)) == [5, 5, 999]
+    assert sum(isinstance(op, host.AllocOp) for op in program.module.walk()) == 1
+
+
+def test_cross_entropy_stores_no_probabilities():
+    def loss(scores, target):
+        return F.cross_entropy(scores.float().flatten(0, 1), target)
+
+    args = torch.randn(2, 8, 500).to(bfloat), positions(500, 16)
+    program = mlc.lower(loss, args, until="fused")
+    assert max(stored_elements(program)) <= 16
+    check(program.evaluate, loss, args)
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("bad", [-1, 8])
+def test_an_index_out_of_range_raises(bad, is_deterministic, target):
+    at = torch.tensor([[0, 1], [bad, 2]])
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        run = mlc.compile(lambda x, at: x.scatter_add(1, at, x), target=target, strict=True)
+        with pytest.raises(Exception, match=r"out of (range|bounds)"):
+            run(torch.ones(3, 8), at)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_sums_use_no_atomics(device):
+    function, *args = CASES["sums"]()
+    torch.use_deterministic_algorithms(True)
+    try:
+        program = mlc.lower(function, on(device, args), until="fused")
+        check(program.build(), function, args, device)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    stores = [op for op in program.module.walk() if isinstance(op, kernel.Store) and op.combine]
+    assert not any(type_of(op.buffer).dtype.is_float for op in stores)
+    assert not Report.of(program.module).fallbacks
