@@ -13,8 +13,10 @@ from mlc.targets.cuda.matmul import MatmulSchedule, Operands
 from mlc.targets.cuda.source import SHARED_BYTES
 from mlc.targets.cuda.tensor_cores import soft_maximum
 
-_BYTES_PER_CYCLE = 2250
-_L2_BYTES_PER_CYCLE = 8000
+_BYTES_PER_CYCLE = 1950
+_L2_BYTES_PER_CYCLE = 9000
+_POWER_LIMITED = 640_000
+"""From this many steps of one element for each multiprocessor, the clock follows the power."""
 _L2_PANEL_BYTES = 12 << 20
 _MOST_STAGES = 8
 _TEAMS = (
@@ -80,7 +82,9 @@ class MatmulModel:
                 max(_L2_PANEL_BYTES // (columns * column_bytes), 8), -(-self.columns // columns)
             )
             blocks = max(self.multiprocessors // cluster, 1) * cluster * (split == 1)
-            direct = operands.can_weave and columns % 32 == 0 and split == 1
+            # Weaving slows each step a little, and shortens the epilogue.
+            pays = pingpong or (consumers < 3 and self.steps <= 32)
+            direct = pays and operands.can_weave and columns % 32 == 0 and split == 1
             schedule = MatmulSchedule(
                 tile, 0, consumers, panel, blocks, pingpong, cluster, split, direct
             )
@@ -107,33 +111,44 @@ class MatmulModel:
         """One step of the main loop: the slowest of the tensor cores and the memory system."""
         operands = self.operands
         rows, width = schedule.tile["m"], operands.groups * schedule.tile["n"]
-        multiply = rows * width / 28.5
+        multiply, loaded = rows * width / 33, width / schedule.cluster
         if operands.is_f32:  # Six products, and the splitting of the left operand.
-            multiply = 6.6 * (multiply + 0.4 * rows) + 300 * (schedule.consumers == 1)
+            multiply = 7.6 * multiply + 2.6 * rows + 300 * (schedule.consumers == 1)
         active = self.tiles(schedule) * schedule.split / self.waves(schedule)
-        bytes_per_row = schedule.tile["k"] * operands.dtype.size * active
-        from_l2 = (rows + width / schedule.cluster) * bytes_per_row / _L2_BYTES_PER_CYCLE
+        row_bytes, all_columns = (
+            schedule.tile["k"] * operands.dtype.size,
+            self.columns * operands.groups,
+        )
+        from_l2 = (rows + loaded) * row_bytes * active / _L2_BYTES_PER_CYCLE
         # With few rows, right operands are read about once, and so come from memory.
-        from_memory = width / schedule.cluster * bytes_per_row / 5000 * min(2000 / self.rows, 1)
-        step = soft_maximum(multiply, from_l2, from_memory, 1100 / (schedule.stages - 1), 170)
-        if self.waves(schedule) > 2:  # Long runs hit the power limit, and loads cost power.
-            step += 2.0 * rows + 0.45 * width / schedule.cluster
+        from_memory = loaded * row_bytes * active / 4400 * min(2000 / self.rows, 1)
+        # Small ones lie in few of the L2 cache's banks, for which all blocks then queue.
+        queueing = 11 * loaded * active / (self.batches * all_columns * self.steps)
+        latency = 1030 / (schedule.stages - 1)
+        step = soft_maximum(multiply, from_l2, from_memory, queueing, latency, 135)
+        if (
+            self.batches * self.rows * all_columns * self.steps
+            > _POWER_LIMITED * self.multiprocessors
+        ):
+            step += 0.72 * rows + 0.45 * loaded  # Loads cost power.
+        step += 0.28 * width * schedule.direct
+        step *= 1.06 if schedule.stages < 4 and not operands.is_f32 else 1
         # Sharing narrow right operands saves little, and ties two blocks together.
-        return step * (1 + (schedule.cluster - 1) * 170 / (self.columns * operands.groups + 430))
+        return step * (1 + (schedule.cluster - 1) * 175 / (all_columns + 520))
 
     def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
         elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
-        each = self.epilogue_work / (56 * schedule.sharers) + self.streamed_bytes / 37
-        return elements * each * (1 if schedule.fetches_early(self.operands) else 1.4)
+        each = self.epilogue_work / 230 + self.streamed_bytes / 31 + 0.65 * self.operands.by_lanes
+        return 340 + elements * each
 
     def cycles(self, schedule: MatmulSchedule) -> float:
         loop = -(-self.steps // schedule.split) * self.step_cycles(schedule)
         epilogue = self.epilogue_cycles(schedule)
-        overlapped = soft_maximum(loop + epilogue / 9, (loop + epilogue) / 2)
+        overlapped = soft_maximum(loop + 0.39 * epilogue, (loop + epilogue) / 2)
         later_tiles = (self.waves(schedule) - 1) * (
-            overlapped if schedule.pingpong else loop + epilogue
+            overlapped if schedule.pingpong else 1.05 * (loop + epilogue)
         )
         sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
-        exchange = (1000 + sums / 2) * (schedule.split > 1)
-        later_tiles *= 1.04 if schedule.tile["n"] % 32 else 1  # Its stores straddle cache lines.
+        exchange = (1560 + 0.23 * sums) * (schedule.split > 1)
+        later_tiles *= 1.025 if schedule.tile["n"] % 32 else 1  # Its stores straddle cache lines.
         return soft_maximum(loop + later_tiles, self.bytes / _BYTES_PER_CYCLE) + epilogue + exchange
