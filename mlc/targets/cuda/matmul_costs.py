@@ -130,11 +130,10 @@ class MatmulModel:
             self.batches * self.rows * all_columns * self.steps
             > _POWER_LIMITED * self.multiprocessors
         ):
-            step += 0.72 * rows + 0.45 * loaded  # Loads cost power.
-        step += 0.28 * width * schedule.direct
-        step *= 1.06 if schedule.stages < 4 and not operands.is_f32 else 1
+            step += 0.72 * rows + 0.7 * loaded  # Loads cost power.
+        step *= 1.12 if schedule.stages < 4 and not operands.is_f32 else 1
         # Sharing narrow right operands saves little, and ties two blocks together.
-        return step * (1 + (schedule.cluster - 1) * 175 / (all_columns + 520))
+        return step * (1 + (schedule.cluster - 1) * 130 / (all_columns + 520))
 
     def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
         elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
