@@ -7,15 +7,17 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from mlc import compilation
 from mlc.collector import collector_paused
+from mlc.dialects.functions import BACKWARD, MAIN
 from mlc.errors import UnsupportedError
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Interface, import_graph, with_literals
+from mlc.importers.partition import saved_values
 from mlc.options import Options, parse_options
 from mlc.runtime.tensors import Overlaps, placements
 
@@ -46,11 +48,17 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(options or {}, mode)
-    infer = partial(_compile_aten, settings)
-    train = partial(_compile_aten, replace(settings, freeze=False))
+    training = replace(settings, freeze=False)
+    compilers = torch_hooks.Compilers(
+        partial(_compile_aten, settings, MAIN),
+        partial(_compile_aten, training, MAIN),
+        partial(_compile_aten, training, BACKWARD),
+    )
     try:
         with collector_paused():
-            compiled = torch_hooks.trace_aten(module, inputs, _decompositions(), infer, train)
+            compiled = torch_hooks.trace_aten(
+                module, inputs, _decompositions(), saved_values, compilers
+            )
     except UnsupportedError as error:
         if settings.strict:
             raise
@@ -92,25 +100,30 @@ def _decompositions() -> Any:
     return decompositions(LOWERINGS)
 
 
-def _compile_aten(options: Options, module: fx.GraphModule, _: Sequence[Any]) -> BoxedFunction:
+def _compile_aten(
+    options: Options, name: str, module: fx.GraphModule, _: Sequence[Any]
+) -> BoxedFunction:
+    weights = torch_hooks.weight_positions(module.graph, name == BACKWARD)
     try:
-        function = _compiled(options, module)
+        boxed = _compiled(options, module, Interface(weights, name=name))
     except UnsupportedError as error:
         if options.strict:
             raise
-        function = _fall_back(options, module, str(error))
+        boxed = _boxed(_fall_back(options, module, str(error)))
+    boxed._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
+    return boxed
 
+
+def _boxed(function: Callable[..., Sequence[Any]]) -> BoxedFunction:
     def boxed(arguments: list[Any]) -> Sequence[Any]:
         results = function(*arguments)
         arguments.clear()
         return results
 
-    boxed._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
     return boxed
 
 
-def _compiled(options: Options, module: fx.GraphModule) -> Callable[..., Sequence[Any]]:
-    interface = Interface(torch_hooks.weight_positions(module.graph))
+def _compiled(options: Options, module: fx.GraphModule, interface: Interface) -> BoxedFunction:
     imported = import_graph(module, interface, options.strict)
     device, constants, literals = imported.device, imported.constants, imported.literal_results
     compilation.configure(imported.module, options, device)
@@ -118,11 +131,11 @@ def _compiled(options: Options, module: fx.GraphModule) -> Callable[..., Sequenc
         executable = compilation.build(imported.module)
     if executable.kernels.sources:
         executable.kernels.on(device)
-    main = partial(executable.main, device)
-    if not constants and not literals:
-        return main
+    function = executable.boxed(interface.name)
 
-    def run(*arguments: Tensor | int) -> Sequence[Any]:
-        return with_literals(main(*arguments, *constants), literals)
+    def run(arguments: list[Any]) -> Sequence[Any]:
+        arguments += constants
+        results = function(device, arguments)
+        return with_literals(results, literals) if literals else results
 
     return run

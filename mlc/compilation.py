@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc import autotuner, debug, pipeline
 from mlc.collector import collector_paused
 from mlc.dialects import core, fused, kernel
-from mlc.dialects.functions import repeated_functions
+from mlc.dialects.functions import entry_function, repeated_functions
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import print_module
 from mlc.options import Options
@@ -35,7 +35,7 @@ class Report:
 
     @classmethod
     def of(cls, module: ModuleOp) -> "Report":
-        ops = list(core.main_function(module).body.ops)
+        ops = list(entry_function(module).body.ops)
         externs = [op for op in ops if isinstance(op, core.ExternOp)]
         return cls(
             len(kernel.kernels_of(module)),

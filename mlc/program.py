@@ -19,8 +19,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc import compilation, evaluator, pipeline
 from mlc.collector import collector_paused
 from mlc.compilation import Report
-from mlc.dialects import core
-from mlc.dialects.functions import INIT, init_operands
+from mlc.dialects.functions import INIT, entry_function, init_operands
 from mlc.dialects.levels import level_of
 from mlc.dialects.text import parse_module, print_module, read_text
 from mlc.errors import ArgumentError, OptionError, UnsupportedError
@@ -105,9 +104,11 @@ class Program:
         def run(device: torch.device, *arguments: Any) -> list[Any]:
             moved = [_on_cpu(x) if isinstance(x, Tensor) else x for x in arguments]
             sizes = dict(signature.sizes(moved))
-            if (positions := init_operands(core.main_function(self.module))) is not None:
+            if (positions := init_operands(entry_function(self.module))) is not None:
                 moved += evaluator.evaluate(self.module, [moved[p] for p in positions], sizes, INIT)
-            results = evaluator.evaluate(self.module, moved, sizes)
+            results = evaluator.evaluate(
+                self.module, moved, sizes, entry_function(self.module).symbol
+            )
             for number in signature.written if device.type != "cpu" else ():
                 arguments[number].copy_(moved[number])
             return [x.to(device) if isinstance(x, Tensor) else x for x in results]

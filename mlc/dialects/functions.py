@@ -2,6 +2,8 @@
 
 `@main` is the program. `@init`, if there is one, takes some of its weights by name, and runs once.
 Its results are the last arguments of `@main`: the weights `"@init.0"`, `"@init.1"`, and so on.
+
+`@backward` computes gradients. It owns its arguments, and lets go of each when it is done with it.
 """
 
 from collections.abc import Sequence
@@ -9,18 +11,29 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 
-from mlc.dialects import core, graph, kernel
+from mlc.dialects import core, graph, host, kernel
+from mlc.dialects.op import Op
 from mlc.errors import InvalidIRError
 
-INIT = "init"
+MAIN, INIT, FORWARD, BACKWARD = "main", "init", "forward", "backward"
 
 
 def folded_name(number: int) -> str:
     return f"@{INIT}.{number}"
 
 
+def function_named(module: ModuleOp, name: str) -> core.FuncOp | None:
+    return next((f for f in core.functions(module) if f.symbol == name), None)
+
+
 def init_function(module: ModuleOp) -> core.FuncOp | None:
-    return next((f for f in core.functions(module) if f.symbol == INIT), None)
+    return function_named(module, INIT)
+
+
+def entry_function(module: ModuleOp) -> core.FuncOp:
+    """The one that a call of the program runs."""
+    found = (function_named(module, name) for name in (MAIN, FORWARD, BACKWARD))
+    return next(filter(None, found), None) or core.main_function(module)
 
 
 def repeated_functions(module: ModuleOp) -> list[core.FuncOp]:
@@ -30,8 +43,13 @@ def repeated_functions(module: ModuleOp) -> list[core.FuncOp]:
 
 def runnable_functions(module: ModuleOp) -> list[core.FuncOp]:
     """Those that a host program holds."""
-    init = init_function(module)
-    return [*([init] if init else []), core.main_function(module)]
+    entry = entry_function(module)
+    return [f for f in core.functions(module) if f is entry or f.symbol in (INIT, BACKWARD)]
+
+
+def is_held(weight: str | None) -> bool:
+    """Whether an argument of `@backward` with this name outlives the call in any case."""
+    return weight is not None and not weight.startswith(f"@{FORWARD}.")
 
 
 def own_arguments(function: core.FuncOp) -> Sequence[BlockArgument]:
@@ -68,3 +86,26 @@ def written_in_place(function: core.FuncOp) -> set[SSAValue]:
         elif isinstance(op, kernel.Invocation):
             written.update(op.operands[kernels[op.callee].inputs :])
     return written
+
+
+def runs_of(function: core.FuncOp) -> list[list[Op]]:
+    """A host function without its return, in parts: each an extern, or launches that go together.
+
+    A part allocates first and frees last. So that `@backward` and `@init` free as they go, there a
+    `host.alloc` after a launch starts a new part, unless a temporary is live.
+    """
+    ops = list(core.ops_of(function.body))[:-1]
+    last_use = {x: op for op in ops for x in op.operands if isinstance(x.owner, host.TemporaryOp)}
+    runs: list[list[Op]] = []
+    live: set[SSAValue] = set()
+    may_split = False
+    for op in ops:
+        splits = may_split and isinstance(op, host.AllocOp) and not live
+        if splits or not runs or core.ExternOp in (type(op), type(runs[-1][-1])):
+            runs.append([])
+            may_split = False
+        runs[-1].append(op)
+        if isinstance(op, host.LaunchOp):
+            may_split = function.symbol in (BACKWARD, INIT)
+            live = {x for x in (*live, *op.operands) if last_use.get(x, op) is not op}
+    return runs

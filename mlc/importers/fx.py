@@ -40,7 +40,7 @@ _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} |
 @dataclass
 class Imported:
     module: ModuleOp
-    """Its `@main` takes the graph's inputs, then `constants`."""
+    """Its function takes the graph's inputs, then `constants`."""
     device: torch.device
     constants: list[Tensor]
     literal_results: dict[int, Any]
@@ -58,6 +58,7 @@ class Interface:
     ranges: Mapping[Any, Any] = field(default_factory=dict)
     is_guarded: bool = True
     """Whether the caller checks what tracing has assumed of the sizes."""
+    name: str = "main"
 
 
 def import_graph(module: fx.GraphModule, interface: Interface, strict: bool) -> Imported:
@@ -67,9 +68,10 @@ def import_graph(module: fx.GraphModule, interface: Interface, strict: bool) -> 
 
 def with_literals(results: Sequence[Any], literals: Mapping[int, Any]) -> list[Any]:
     """The graph's results, from those of `@main`."""
-    computed = iter(results)
-    count = len(results) + len(literals)
-    return [literals[i] if i in literals else next(computed) for i in range(count)]
+    merged = list(results)
+    for position, value in literals.items():
+        merged.insert(position, value)
+    return merged
 
 
 class _Importer:
@@ -113,7 +115,7 @@ class _Importer:
         self.build.add(core.ReturnOp(returned))
         if not self.interface.is_guarded:
             self.check_claims()
-        function = core.FuncOp(body=self.block, symbol="main", weights=self.weights)
+        function = core.FuncOp(body=self.block, symbol=self.interface.name, weights=self.weights)
         literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
         module = ModuleOp([*self.symbols.declarations, function])
         return Imported(module, self.device, self.constants, literals)

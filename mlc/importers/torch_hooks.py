@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Any]
 
@@ -90,16 +92,86 @@ def real_tensors() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 
+class Joint(NamedTuple):
+    """A graph that computes both results and gradients."""
+
+    graph: fx.Graph
+    forward: set[fx.Node]
+    """What the results need."""
+    backward: set[fx.Node]
+    """The gradients, and all that depends on the results' gradients."""
+    checkpointed: set[fx.Node]
+    """What the user has asked to have computed again."""
+    kept: set[fx.Node]
+    """What must not run twice."""
+
+
+Choice = Callable[[Joint], list[fx.Node]]
+
+
+def bytes_of(node: fx.Node) -> int:
+    """At the example's sizes."""
+    from torch._functorch.partitioners import _size_of
+
+    if "mlc_bytes" not in node.meta:
+        node.meta["mlc_bytes"] = 0 if node.meta.get("val") is None else _size_of(node)
+    return node.meta["mlc_bytes"]
+
+
+def partition(
+    choose: Choice, module: fx.GraphModule, inputs: Any, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's partition into a forward and a backward graph, saving what `choose` says."""
+    from torch._functorch import partitioners
+
+    stock = partitioners.choose_saved_values_set
+    for node in module.graph.nodes:
+        # PyTorch would replay these inside higher-order ops, which mlc cannot compile.
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta["mlc_repeats"] = partitioners.must_recompute(node) and not _draws(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def chosen(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+        if memory_budget != 1 or not all(map(_is_ordinary, graph.nodes)):
+            return stock(graph, info, memory_budget)
+        again = {
+            n for n in graph.nodes if partitioners.must_recompute(n) or n.meta.get("mlc_repeats")
+        }
+        kept = {n for n in graph.nodes if n.meta.get("recompute") is CheckpointPolicy.MUST_SAVE}
+        forward, backward = set(info.required_fw_nodes), set(info.required_bw_nodes)
+        return choose(Joint(graph, forward, backward, again, kept - again))
+
+    with patch.object(partitioners, "choose_saved_values_set", chosen):
+        return partitioners.min_cut_rematerialization_partition(module, inputs, **options)
+
+
+def _draws(node: Any) -> bool:
+    """Attention is tagged as random even without dropout."""
+    schema = node.target._schema.arguments
+    given = {x.name: x.default_value for x in schema} | dict(
+        zip((x.name for x in schema), node.args)
+    )
+    return (given | node.kwargs).get("dropout_p") != 0
+
+
+def _is_ordinary(node: fx.Node) -> bool:
+    values = tree_leaves(node.meta.get("val"))
+    kinds = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float | None
+    is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return not is_higher_order and all(isinstance(value, kinds) for value in values)
+
+
+class Compilers(NamedTuple):
+    inference: Compiler
+    forward: Compiler
+    backward: Compiler
+
+
 def trace_aten(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    table: Any,
-    infer: Compiler,
-    train: Compiler,
+    module: fx.GraphModule, inputs: Sequence[Any], table: Any, choose: Choice, compilers: Compilers
 ) -> Callable[..., Any]:
-    """Runs AOTAutograd, which hands each functional ATen graph to one of the two compilers."""
+    """Runs AOTAutograd, which hands each functional ATen graph to one of the compilers."""
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def compile_aten(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         if metadata := _metadata():
@@ -108,10 +180,11 @@ def trace_aten(
         return compiler(graph, examples)
 
     backend = aot_autograd(
-        inference_compiler=partial(compile_aten, infer),
-        fw_compiler=partial(compile_aten, train),
+        inference_compiler=partial(compile_aten, compilers.inference),
+        fw_compiler=partial(compile_aten, compilers.forward),
+        bw_compiler=partial(compile_aten, compilers.backward),
         decompositions=table,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partial(partition, choose),
         keep_inference_input_mutations=True,
     )
     # By default backward would inherit the caller's autocast, and free what a retained graph needs.
@@ -135,10 +208,13 @@ def written_positions(count: int) -> list[int] | None:
     return None if written and len(inputs) != count else written
 
 
-def weight_positions(graph: fx.Graph) -> dict[int, str]:
-    """The positions and names of the graph's inputs that are parameters or buffers."""
-    metadata = _metadata()
-    inputs = graph.find_nodes(op="placeholder")
-    if not metadata or any(node.name.startswith("tangents") for node in inputs):
-        return {}  # A backward graph would see the forward graph's positions.
-    return {i: inputs[i].name for i in metadata.static_input_indices if i < len(inputs)}
+def weight_positions(graph: fx.Graph, is_backward: bool) -> dict[int, str]:
+    """The positions and names of the graph's inputs that are parameters or buffers.
+
+    A backward graph counts every input of the forward graph among them.
+    """
+    metadata, inputs = _metadata(), graph.find_nodes(op="placeholder")
+    if is_backward:
+        return {i: node.name for i, node in enumerate(inputs) if node.name.startswith("primals")}
+    positions = metadata.static_input_indices if metadata else ()
+    return {i: inputs[i].name for i in positions if i < len(inputs)}

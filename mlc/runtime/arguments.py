@@ -11,7 +11,13 @@ from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr
 from mlc.dialects.builder import users
-from mlc.dialects.functions import init_function, init_operands, own_arguments, written_in_place
+from mlc.dialects.functions import (
+    entry_function,
+    init_function,
+    init_operands,
+    own_arguments,
+    written_in_place,
+)
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
@@ -20,7 +26,7 @@ from mlc.runtime.tensors import Overlaps, has_strides, restrided
 
 class Signature:
     def __init__(self, module: ModuleOp) -> None:
-        function = core.main_function(module)
+        function = entry_function(module)
         arguments, written = own_arguments(function), written_in_place(function)
         self.types: list[Any] = [argument.type for argument in arguments]
         self.weights = function.weights[: len(arguments)]

@@ -23,8 +23,8 @@ __all__ = [
     "Once",
     "Temporary",
     "TensorMap",
+    "allocator",
     "benchmark",
-    "empty",
     "laid_out",
     "operator",
     "view",
@@ -81,7 +81,8 @@ class Launches:
             arena = (
                 replay.Arena(device.index) if is_captured else replay.Arena.of(device.index, stream)
             )
-            found = replay.Replay(self.plan(sizes, tensors), self.kernels.on(device), arena, stream)
+            launches, kernels = self.plan(sizes, tensors), self.kernels.on(device)
+            found = replay.Replays(partial(replay.Replay, launches, kernels, arena, stream))
             if not is_captured:
                 self._replays = dict([*self._replays.items(), (key, found)][-_MOST_REPLAYS:])
         return found.run([*map(_data_ptr, tensors)])
@@ -112,12 +113,11 @@ def _gpu_modules() -> tuple[Any, Any]:
     return driver, replay
 
 
-def empty(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """A function from a shape, strides and a dtype to a new tensor."""
     if device.index is not None and device.index == torch._C._cuda_getDevice():
-        return _fast._empty_strided_cuda(shape, strides, dtype)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return _fast._empty_strided_cuda
+    return lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device=device)
 
 
 def view(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
@@ -156,9 +156,11 @@ def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
     return tensors
 
 
-def benchmark(main: Callable[..., Any], examples: Sequence[Layout | int]) -> None:
+def benchmark(
+    main: Callable[..., Any], examples: Sequence[Layout | int], boxed: bool = False
+) -> None:
     device = timing.default_device()
     generator = torch.Generator().manual_seed(0)
     args = [x if isinstance(x, int) else random_tensor(*x, generator, device) for x in examples]
-    time = timing.milliseconds(lambda: main(device, *args), device)
+    time = timing.milliseconds(lambda: main(device, *([[*args]] if boxed else args)), device)
     print(f"{time:.4f} ms on {timing.device_name(device)}")

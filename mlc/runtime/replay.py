@@ -1,8 +1,10 @@
 """Runs a list of launches on a GPU: plainly the first time, and from then on as a CUDA graph."""
 
+import operator
 import threading
 import weakref
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +12,9 @@ import torch
 from mlc.runtime import driver
 from mlc.runtime.launches import Buffer, Launch, arena_bytes
 from mlc.runtime.toolchain import Binary
+
+_MOST_VARIANTS = 4
+_FEW_CHANGES = 24
 
 
 class Arena:
@@ -38,6 +43,36 @@ class Arena:
         self.size, self.address = size, self._memory.data_ptr()
 
 
+class Replays:
+    """A few replays of one run, each left pointing at addresses that keep coming back.
+
+    In a training loop, PyTorch's allocator tends to cycle through a few sets of addresses, and
+    patching hundreds of launches at each step would take longer than running them.
+    """
+
+    def __init__(self, make: Callable[[], "Replay"]) -> None:
+        self._make = make
+        self._replays = [make()]
+        """The latest first. Threads may race on this, because any replay can run any addresses."""
+        self._missed: deque[int] = deque(maxlen=2 * _MOST_VARIANTS)
+
+    def run(self, addresses: list[int]) -> bool:
+        replays = self._replays
+        if replays[0].addresses != addresses:
+            chosen = self._choose(addresses)
+            self._replays = replays = [chosen, *(r for r in replays if r is not chosen)]
+        return replays[0].run(addresses)
+
+    def _choose(self, addresses: list[int]) -> "Replay":
+        changes = {r: sum(map(operator.ne, r.addresses, addresses)) for r in self._replays}
+        nearest = min(changes, key=changes.__getitem__)
+        if changes[nearest] > _FEW_CHANGES and len(changes) < _MOST_VARIANTS:
+            if (key := hash(tuple(addresses))) in self._missed:
+                return self._make()
+            self._missed.append(key)
+        return nearest
+
+
 class Replay:
     """The launches of one run, for one tuple of sizes, on one stream."""
 
@@ -60,7 +95,7 @@ class Replay:
                 self._users.setdefault(position, []).append(launch)
         self._graph: driver.Graph | None = None
         self._has_run = False
-        self._addresses: list[int] = []
+        self.addresses: list[int] = []
         self._arena_address = -1
 
     def run(self, addresses: list[int]) -> bool:
@@ -69,7 +104,7 @@ class Replay:
         with arena.lock, self._on_device:
             if arena.size < self._arena_bytes:
                 arena.grow(self._arena_bytes)
-            is_current = addresses == self._addresses and arena.address == self._arena_address
+            is_current = addresses == self.addresses and arena.address == self._arena_address
             if not is_current and not self._patch(addresses):
                 return False
             if self._graph is None and self._has_run and len(self._launches) > 1:
@@ -80,14 +115,14 @@ class Replay:
         return True
 
     def _patch(self, addresses: list[int]) -> bool:
-        before = self._addresses or [-1] * len(addresses)
+        before = self.addresses or [-1] * len(addresses)
         changes = [(i, new) for i, (old, new) in enumerate(zip(before, addresses)) if old != new]
         if any(address % 16 for _, address in changes):
             return False
         if self.arena.address != self._arena_address:
             changes.append((-1, self.arena.address))
         # If this is interrupted, the next call patches everything.
-        self._addresses, self._arena_address = [], -1
+        self.addresses, self._arena_address = [], -1
         changed: dict[driver.BoundLaunch, None] = {}
         for position, address in changes:
             for launch in self._users.get(position, ()):
@@ -95,5 +130,5 @@ class Replay:
                 changed[launch] = None
         for launch in changed if self._graph else ():
             self._graph.update(launch)  # pyright: ignore[reportOptionalMemberAccess]
-        self._addresses, self._arena_address = addresses, self.arena.address
+        self.addresses, self._arena_address = addresses, self.arena.address
         return True

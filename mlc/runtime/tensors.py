@@ -70,9 +70,13 @@ class Overlaps:
             lengths = np.array([_span(t.shape, t.stride()) * t.itemsize for t in tensors], np.int64)
         starts, written = np.array(addresses, np.int64), self._written
         ends = starts + lengths
-        meets = (starts[written, None] < ends) & (starts < ends[written, None])
-        meets[np.arange(len(written)), written] = False
-        pairs = zip(*np.nonzero(meets)) if meets.any() else ()
+        order = np.argsort(starts)
+        pairs: Any = ()
+        # An optimizer writes hundreds of tensors, so pairs are only compared if any two meet.
+        if (np.maximum.accumulate(ends[order])[:-1] > starts[order][1:]).any():
+            meets = (starts[written, None] < ends) & (starts < ends[written, None])
+            meets[np.arange(len(written)), written] = False
+            pairs = zip(*np.nonzero(meets))
         found = [
             (self._tensors[a], self._tensors[b], addresses[b] - addresses[a])
             for a, b in ((written[row], column) for row, column in pairs)

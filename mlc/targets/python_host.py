@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -78,6 +77,7 @@ class _HostPrinter:
     ) -> None:
         self.function, self.sources, self.plans = function, sources, plans
         self.sizes = core.Sizes(module)
+        self.is_boxed = function.symbol == functions.BACKWARD
         self.kernels = kernels_of(module)
         self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
         self.size_sources = size_sources(self.function)
@@ -89,6 +89,7 @@ class _HostPrinter:
         return {
             "name": self.function.symbol,
             "is_init": self.function.symbol == functions.INIT,
+            "is_boxed": self.is_boxed,
             "arguments": [
                 (self.names[argument], argument.type, weight and repr(weight))
                 for argument, weight in zip(arguments, self.function.weights)
@@ -110,12 +111,9 @@ class _HostPrinter:
         for number, result in enumerate(result for op in ops for result in op.results):
             self.names[result] = f"t{number}"
         last_use = {operand: op for op in ops for operand in op.operands}
-        for is_extern, group in groupby(ops[:-1], lambda op: isinstance(op, core.ExternOp)):
-            run = list(group)
-            if is_extern:
-                for op in run:
-                    lines += [self.statement(op), *self.releases([op], last_use)]
-                continue
+        if any(isinstance(op, host.AllocOp) for op in ops):
+            lines.append("empty = allocator(device)")
+        for run in functions.runs_of(self.function):
             lines += [
                 self.statement(op)
                 for op in run
@@ -128,8 +126,9 @@ class _HostPrinter:
 
     def releases(self, run: Sequence[Op], last_use: Mapping[SSAValue, Op]) -> list[str]:
         done = {x: None for op in run for x in op.operands if last_use[x] is op}
-        owned = [self.names[x] for x in done if isinstance(x.owner, Op) and not _is_temporary(x)]
-        return [f"del {', '.join(owned)}"] if owned else []
+        owned = [x for x in done if self.is_boxed or isinstance(x.owner, Op)]
+        names = [self.names[x] for x in owned if not _is_temporary(x)]
+        return [f"del {', '.join(names)}"] if names else []
 
     def statement(self, op: Op) -> str:
         results = ", ".join(self.names[result] for result in op.results)
@@ -137,7 +136,7 @@ class _HostPrinter:
             raise InvalidIRError(f"{op.name} cannot use a host.temporary; only a launch can")
         match op:
             case host.AllocOp():
-                return f"{results} = empty({_layout(op.type)}, device)"
+                return f"{results} = empty({_layout(op.type)})"
             case core.SizeOp() if isinstance(op.result.type, SizeType):
                 return f"{results} = {python_size(op.result.type.data)}"
             case core.StridedOp():

@@ -20,7 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 
 from mlc import compilation, debug
 from mlc.dialects import core
-from mlc.dialects.functions import own_arguments
+from mlc.dialects.functions import entry_function, own_arguments
 from mlc.dialects.text import parse_module, read_text
 from mlc.errors import ArgumentError, MlcError, OptionError, UnsupportedError, unknown_name
 from mlc.options import Options, parse_options
@@ -118,7 +118,7 @@ def _blaming(subject: str, file: Path | None = None) -> Iterator[None]:
 
 def _from_mlir(flags: Namespace, device: torch.device, runs: bool) -> Model:
     module = parse_module(read_text(flags.model), flags.model)
-    function, config = core.main_function(module), core.config_of(module)
+    function, config = entry_function(module), core.config_of(module)
     names = function.weights[: len(own_arguments(function))]
     recorded = {
         name: getattr(config, name) for name in ("target", "autotune", "freeze", "precision")

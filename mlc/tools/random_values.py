@@ -9,7 +9,7 @@ from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 
 from mlc.dialects import core, expr
-from mlc.dialects.functions import own_arguments
+from mlc.dialects.functions import entry_function, own_arguments
 from mlc.dialects.types import SizeType, TensorType, type_of
 from mlc.errors import OptionError, unknown_name
 from mlc.runtime.tensors import random_tensor
@@ -23,7 +23,7 @@ def complete(
     device: torch.device,
 ) -> list[Any]:
     """A value for each argument of `@main`, weights included, with `supplied` at its positions."""
-    function, hints = core.main_function(module), core.Sizes(module).hints
+    function, hints = entry_function(module), core.Sizes(module).hints
     for name in chosen_sizes.keys() - hints.keys():
         raise OptionError(unknown_name("size", name, hints))
     sizes = hints | _sizes_of(function, supplied) | dict(chosen_sizes)

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, fused, host, tiled
-from mlc.dialects.builder import Builder, replace
+from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.kernel import kernels_of
+from mlc.dialects.types import type_of
 from mlc.errors import InvalidIRError
 
 
@@ -22,16 +24,25 @@ class Bufferize(ModulePass):
         kernels = kernels_of(op)
         blocks = {name: k.blocks for name, k in kernels.items() if isinstance(k, tiled.KernelOp)}
         for function in core.functions(op):
-            for call in function.body.ops:
+            for call in list(function.body.ops):
                 if not isinstance(call, fused.CallOp):
                     continue
                 if call.callee not in blocks:
                     raise InvalidIRError(f"@{call.callee} is not tiled; run tile before bufferize")
                 build = Builder(call)
                 updated = call.operands[kernels[call.callee].inputs :]
-                new = [
-                    build.add(host.AllocOp((), t)).result for t in call.result_types[len(updated) :]
-                ]
+                new = [_allocate(result, build) for result in call.results[len(updated) :]]
                 operands = [*call.operands, *new]
                 build.add(host.LaunchOp(operands, callee=call.callee, blocks=blocks[call.callee]))
                 replace(call, *updated, *new)
+
+
+def _allocate(result: SSAValue, build: Builder) -> SSAValue:
+    """If all but kernels see the buffer through one view of all of it, it takes that shape."""
+    match [op for op in users(result) if not isinstance(op, fused.CallOp)]:
+        case [core.StridedOp() as view] if view.offset == 0:
+            if view.type.span == view.type.numel == type_of(result).span:
+                buffer = build.add(host.AllocOp((), view.type)).result
+                replace(view, buffer)
+                return buffer
+    return build.add(host.AllocOp((), result.type)).result

@@ -1,24 +1,31 @@
 """Places intermediate buffers in one arena."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, host
 from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
-from mlc.dialects.functions import repeated_functions
+from mlc.dialects.functions import BACKWARD, is_held, repeated_functions
+from mlc.dialects.types import TensorType
+
+_FEWEST_BYTES_FREED = 128 << 20
+_MOST_RUNS = 16
+"""Each run is a CUDA graph of its own, and addresses that are reused tend to need patching."""
 
 
 @dataclass(frozen=True)
 class PlanMemory(ModulePass):
-    """Gives an arena offset to each buffer that only launches use, between two extern calls.
+    """Gives an arena offset to each buffer that only the launches of one run use.
 
     The arena is shared by all programs, so nothing may stay in it while other code runs. It never
-    shrinks, so `@init` does not use it.
+    shrinks, so `@init` does not use it. Externs end a run. So do points in `@backward` where
+    enough saved tensors are done with that the gradients should take their place.
     """
 
     name = "plan-memory"
@@ -26,20 +33,53 @@ class PlanMemory(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in repeated_functions(op):
             if not any(isinstance(inner, host.TemporaryOp) for inner in function.body.ops):
-                for alloc, offset in _offsets(_lifetimes(function)).items():
+                runs = _runs(function, core.Sizes(op))
+                for alloc, offset in _offsets(_lifetimes(runs)).items():
                     temporary = host.TemporaryOp((), alloc.type, offset=offset)
                     replace(alloc, Builder(alloc).add(temporary).result)
+                if function.symbol == BACKWARD:
+                    _allocate_first(function, runs)
 
 
-def _lifetimes(function: core.FuncOp) -> dict[host.AllocOp, range]:
+def _runs(function: core.FuncOp, sizes: core.Sizes) -> dict[Operation, int]:
+    """The number of each op's run. In `@backward`, one ends once enough memory can be reused."""
+
+    def size(value: SSAValue) -> int:
+        return sizes.hint(host.arena_bytes(value.type)) if isinstance(value.type, TensorType) else 0
+
+    ops = list(function.body.ops)
+    owned = [x for x, weight in zip(function.body.args, function.weights) if not is_held(weight)]
+    last_use = {x: op for op in ops for x in op.operands}
+    freed = Counter[Operation]()
+    for argument in owned if function.symbol == BACKWARD else ():
+        freed[last_use.get(argument, ops[-1])] += size(argument)
+    enough = max(_FEWEST_BYTES_FREED, freed.total() // _MOST_RUNS)
+    runs, run, unused, follows_launch = {}, 0, 0, False
+    for op in ops:
+        is_due = follows_launch and unused >= enough and isinstance(op, host.AllocOp)
+        if is_due or isinstance(op, core.ExternOp):
+            run, unused = run + 1, 0
+        runs[op], unused, follows_launch = run, unused + freed[op], isinstance(op, host.LaunchOp)
+    return runs
+
+
+def _allocate_first(function: core.FuncOp, runs: dict[Operation, int]) -> None:
+    """Leaves a `host.alloc` after a launch only where a run is to start."""
+    first_launches: dict[int, Operation] = {}
+    for op in function.body.ops:
+        if isinstance(op, host.LaunchOp):
+            first_launches.setdefault(runs[op], op)
+        elif isinstance(op, host.AllocOp) and runs[op] in first_launches:
+            op.detach()
+            function.body.insert_op_before(op, first_launches[runs[op]])
+
+
+def _lifetimes(runs: dict[Operation, int]) -> dict[host.AllocOp, range]:
     """For each buffer that can live in the arena, the positions of the ops that it spans."""
-    positions, runs, run = {}, {}, 0
-    for position, op in enumerate(function.body.ops):
-        run += isinstance(op, core.ExternOp)
-        positions[op], runs[op] = position, run
+    positions = {op: position for position, op in enumerate(runs)}
     lifetimes: dict[host.AllocOp, range] = {}
-    for op in positions:
-        launches = users(op.result) if isinstance(op, host.AllocOp) else []
+    for op in (op for op in positions if isinstance(op, host.AllocOp)):
+        launches = users(op.result)
         if launches and all(isinstance(x, host.LaunchOp) and runs[x] == runs[op] for x in launches):
             lifetimes[op] = range(positions[op], max(positions[x] for x in launches) + 1)
     return lifetimes

@@ -1,0 +1,204 @@
+"""Chooses which values a forward graph saves, and which its backward graph computes again.
+
+The choice is a minimum cut. Every cost is in bytes of memory traffic, as fusion will arrange it.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import networkx
+import torch
+from torch import fx
+
+from mlc.importers.aten import LOWERINGS
+from mlc.importers.torch_hooks import ATTENTION, Joint, bytes_of
+
+_aten: Any = torch.ops.aten
+_KEPT = 2.25
+"""What it costs to keep a byte until backward. Repeating a pass over an activation costs less, and
+repeating the cast of an fp32 weight costs more."""
+_LAUNCH = 4_500_000
+_LAST_RESORT = 1000
+"""A factor for what must not be saved if there is any other way."""
+
+_PRODUCTS = {_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm}
+_ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward, ATTENTION.overloadpacket}
+_COPIES = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
+
+
+def saved_values(joint: Joint) -> list[fx.Node]:
+    network: Any = networkx.DiGraph()
+    network.add_nodes_from(["forward", "backward"])
+    costs = _Costs(joint)
+    wanted = [node for node in costs.early if costs.is_wanted(node)]
+    for node in wanted:
+        network.add_edge((node, "known"), "backward")
+    pending, seen = list(wanted), set(wanted)
+    while pending:
+        node = pending.pop()
+        made, known, again = (node, "made"), (node, "known"), costs.to_repeat(node)
+        # An edge without a capacity cannot be cut.
+        for edge, cost in ((("forward", made), again), ((made, known), costs.to_save(node))):
+            network.add_edge(*edge, **({} if cost is None else {"capacity": int(cost)}))
+        for source in node.all_input_nodes if again is not None else ():
+            network.add_edge((source, "known"), made)
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    _, (before, _) = networkx.minimum_cut(network, "forward", "backward")
+    return [n for n in costs.early if (n, "made") in before and (n, "known") not in before]
+
+
+class _Costs:
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        self.early: dict[fx.Node, None] = {}
+        """The nodes that the forward graph could compute, in order."""
+        self.depths: dict[fx.Node, int] = {}
+        """How many kernels that cannot fuse with each other come before a node."""
+        for node in joint.graph.nodes:
+            is_free = node not in joint.backward and (_is_in_passing(node) or _is_number(node))
+            if node in joint.forward or (is_free and self.early.keys() >= {*node.all_input_nodes}):
+                self.early[node] = None
+                before = (self.depths[source] for source in node.all_input_nodes)
+                self.depths[node] = max(before, default=0) + _is_barrier(node)
+        self.scores = {node for end in self.early for node in _attention_scores(end, joint)}
+        self.written = {
+            node.args[0] for node in joint.graph.nodes if node.target is _aten.copy_.default
+        } & self.early.keys()
+        self.reads: dict[fx.Node, int] = {}
+        """The size of the largest tensor in memory that a node is computed from."""
+        for node in self.early:
+            sources = node.all_input_nodes
+            self.reads[node] = max(map(self.traffic_from, sources), default=0)
+
+    def traffic_from(self, node: fx.Node) -> int:
+        is_inline = _is_view(node) or (_is_in_passing(node) and not self.is_stored(node))
+        return self.reads[node] if is_inline else bytes_of(node)
+
+    def is_wanted(self, node: fx.Node) -> bool:
+        """Whether something that only the backward graph can compute uses the node."""
+        late = (user for user in node.users if user not in self.early and user.op != "output")
+        return node in self.joint.backward or any(late)
+
+    def is_stored(self, node: fx.Node) -> bool:
+        """Whether the forward graph writes the node to memory in any case."""
+        users = (user for user in _readers(node) if user in self.joint.forward)
+        return any(self.depths[user] > self.depths[node] for user in users)
+
+    def outlasts_a_kernel(self, node: fx.Node) -> bool:
+        """As a residual stream does, so that backward too would have to write it out."""
+        users = (u for u in _readers(node) if u in self.joint.forward and not _is_barrier(u))
+        return any(self.depths[user] > self.depths[node] for user in users)
+
+    def to_save(self, node: fx.Node) -> float | None:
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt):
+            return 1
+        if not isinstance(example, torch.Tensor) or (
+            _is_view(node) and node not in self.joint.kept
+        ):
+            return None
+        size = max(bytes_of(node), 1)
+        if node in self.written or node in self.scores or node in self.joint.checkpointed:
+            return _LAST_RESORT * (size + _LAUNCH)
+        if node.op == "placeholder":
+            return 0
+        return size * (1 + _KEPT + (not self.is_stored(node)))
+
+    def to_repeat(self, node: fx.Node) -> float | None:
+        if node.op == "placeholder" or node in self.joint.kept:
+            return None
+        if node in self.joint.checkpointed or node in self.scores:
+            return 0
+        if _is_view(node) or _is_number(node) or node.op == "get_attr":
+            return 0
+        if _is_barrier(node):
+            return None
+        size, source = bytes_of(node), self.reads[node]
+        readers = (u for u in _readers(node) if u not in self.early or u in self.scores)
+        if any(map(_is_barrier, readers)) or self.outlasts_a_kernel(node):
+            return source + 2 * size + _LAUNCH
+        return size / 64 if _is_in_passing(node) else source
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _is_view(node: Any) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False) or _packet(source) is _aten._unsafe_view
+
+
+def _is_number(node: fx.Node) -> bool:
+    """Arithmetic on sizes and on Python floats."""
+    example = node.meta.get("val")
+    is_integer = isinstance(example, torch.SymInt | torch.SymBool)
+    from_numbers = not any(
+        isinstance(x.meta.get("val"), torch.Tensor) for x in node.all_input_nodes
+    )
+    return isinstance(example, torch.SymFloat) or (is_integer and from_numbers)
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    """Whether its operands must be in memory: a matmul, a convolution, or a fallback."""
+    if node.op != "call_function" or node.target is operator.getitem or _is_view(node):
+        return False
+    return not _is_number(node) and (node.target not in LOWERINGS or _packet(node) in _ANCHORS)
+
+
+def _is_in_passing(node: fx.Node) -> bool:
+    """Whether a kernel that uses the node can compute it at next to no cost."""
+    if node.op != "call_function" or _is_barrier(node):
+        return node.op == "get_attr"
+    tags = getattr(node.target, "tags", ())
+    is_simple = torch.Tag.pointwise in tags or _packet(node) in _COPIES or _is_view(node)
+    is_generated = all(isinstance(x.meta.get("val"), torch.SymInt) for x in node.all_input_nodes)
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return (is_simple or is_generated or node.target is operator.getitem) and not is_random
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        if _is_view(user):
+            yield from _readers(user)
+        elif not isinstance(user.meta.get("val"), torch.SymInt):
+            yield user
+
+
+def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
+    """All from one product to the next, if the forward graph can run them as one attention."""
+    if _packet(softmax) is not _aten._softmax:
+        return []
+    example = softmax.meta["val"]
+    if softmax.args[1] not in (-1, example.dim() - 1):
+        return []
+    after = [softmax]
+    while True:
+        users = [user for user in after[-1].users if user in joint.forward]
+        users = [user for user in users if not isinstance(user.meta.get("val"), torch.SymInt)]
+        if len(users) != 1:
+            return []
+        if _packet(users[0]) in _PRODUCTS:
+            break
+        if not _is_view(users[0]) and _packet(users[0]) not in (_aten._to_copy, _aten.clone):
+            return []
+        after += users
+
+    def count(node: fx.Node) -> int:
+        value = node.meta.get("val")
+        return bytes_of(node) // value.itemsize if isinstance(value, torch.Tensor) else 0
+
+    paths = [[softmax]]
+    seen = {softmax}
+    for path in paths:  # The nearest product first.
+        for source in path[-1].all_input_nodes:
+            if source not in seen and count(source) == count(softmax):
+                seen.add(source)
+                if _packet(source) in _PRODUCTS:
+                    return [*after, *path, source]
+                if _is_in_passing(source):
+                    paths.append([*path, source])
+    return []

@@ -1,0 +1,152 @@
+"""What forward saves, how backward frees it, and whole training steps."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
+
+import mlc
+from benchmarks.workloads import BertBlock
+from mlc.runtime.host import Launches
+from mlc.transforms import plan_memory
+
+
+def saved_by(run, *args):
+    """The result, and the tensors that were saved for backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        return run(*args), saved
+
+
+def assert_same_gradients(ours, theirs, inputs, **tolerances):
+    torch.testing.assert_close(ours, theirs, **tolerances)
+    seed = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(result, inputs, seed) for result in (ours, theirs))
+    torch.testing.assert_close(*gradients, **tolerances)
+
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def test_attention_saves_no_scores_at_any_size(device, target):
+    block = BertBlock(32, 2).to(device)
+    run = mlc.compile(block, dynamic=True, fullgraph=True, strict=True, target=target)
+    for step, (batch, length) in enumerate(((3, 11), (5, 7))):
+        x, mask = randn(batch, length, 32, device=device), randn(batch, 1, 1, length) > -1
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            result, saved = saved_by(run, x, mask.to(device))
+        assert not [t for t in saved if t.shape[-2:] == (length, length)]
+        assert_same_gradients(result, block(x, mask.to(device)), [*block.parameters()], **CLOSE)
+
+
+@pytest.mark.parametrize("rows", [16, 1 << 16])
+def test_an_activation_is_computed_again_only_if_it_is_large(rows, monkeypatch):
+    monkeypatch.setattr(Launches, "__call__", lambda *arguments: None)
+    model = nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8))
+    _, saved = saved_by(mlc.compile(model), randn(rows, 8))
+    assert sum(t.shape == (rows, 256) for t in saved) == (2 if rows == 16 else 1)
+
+
+def test_autocast_gives_eagers_gradients(device, target):
+    model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8))
+    model, x = model.to(device), randn(24, 16, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        results = mlc.compile(model, strict=True, target=target)(x), model(x)
+    assert_same_gradients(*results, [*model.parameters()], rtol=3e-2, atol=6e-2)
+
+
+def test_checkpoints_save_only_their_inputs(device):
+    blocks = [nn.Sequential(nn.Linear(8, 20), nn.Tanh(), nn.Linear(20, 8)) for _ in range(3)]
+    blocks = nn.ModuleList(blocks).to(device)
+
+    def model(x):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    x = randn(5, 8, device=device)
+    result, saved = saved_by(mlc.compile(model, fullgraph=True, strict=True), x)
+    assert [t.shape for t in saved if len(t) == 5] == [(5, 8)] * 3
+    assert_same_gradients(result, model(x), [*blocks.parameters()], **CLOSE)
+
+
+def test_a_checkpoint_with_dropout_and_attention_stays_compiled(device, caplog):
+    def block(x):
+        return F.dropout(F.scaled_dot_product_attention(x, x, x).exp(), 0.5)
+
+    x = randn(2, 2, 16, 8, device=device, requires_grad=True)
+    result = mlc.compile(lambda x: checkpoint(block, x, use_reentrant=False), fullgraph=True)(x)
+    kept = result.detach() != 0
+    expected = F.scaled_dot_product_attention(x, x, x).exp() * kept * 2
+    assert_same_gradients(result, expected, [x], **CLOSE)
+    assert 0.35 < kept.float().mean() < 0.65 and "PyTorch runs" not in caplog.text
+
+
+def test_backward_sees_the_old_value_of_a_buffer_that_forward_wrote(device):
+    def model(x, count):
+        y = x * (count + 1).sqrt()
+        count.mul_(3)
+        return y
+
+    x, count = randn(6, device=device, requires_grad=True), torch.rand(6, device=device)
+    twin, run = count.clone(), mlc.compile(model, strict=True)
+    assert_same_gradients(*(f(x, c) + f(x, c) for f, c in ((run, count), (model, twin))), [x])
+
+
+def test_backward_frees_what_was_saved_as_it_goes(device, monkeypatch):
+    monkeypatch.setattr(plan_memory, "_FEWEST_BYTES_FREED", 1)
+    layers = (layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.Tanh()))
+    model, x = nn.Sequential(*layers).to(device), randn(64, 8, device=device)
+    result, saved = saved_by(mlc.compile(lambda x: model(x).sum()), x)
+    watched = [weakref.ref(t) for t in saved if t.shape == x.shape and t is not x]
+    saved.clear()
+    alive, launch = [], Launches.__call__
+
+    def counting(*arguments):
+        alive.append(sum(watcher() is not None for watcher in watched))
+        launch(*arguments)
+
+    monkeypatch.setattr(Launches, "__call__", counting)
+    assert_same_gradients(result, model(x).sum(), [*model.parameters()], **CLOSE)
+    assert alive == sorted(alive, reverse=True) and alive[0] == 4 and alive[-1] == 0
+
+
+@pytest.mark.gpu
+def test_addresses_that_cycle_are_not_patched(monkeypatch):
+    from mlc.runtime import driver
+
+    def model(*tensors):
+        return [t.sum(0).exp() * t for t in tensors]
+
+    sets = [[randn(8, 8 + n, device="cuda") for n in range(40)] for _ in range(2)]
+    run, updates, update = mlc.compile(model), [], driver.Graph.update
+    monkeypatch.setattr(driver.Graph, "update", lambda *a: updates.append(update(*a)))
+    for step in range(16):
+        if step == 12:
+            updates.clear()
+        torch.testing.assert_close(run(*sets[step % 2]), model(*sets[step % 2]), **CLOSE)
+    assert not updates
+
+
+@pytest.mark.gpu
+def test_peak_memory_is_no_higher_than_inductors():
+    blocks = nn.ModuleList(BertBlock() for _ in range(6)).cuda()
+    x, mask = randn(32, 128, 768, device="cuda"), torch.ones(32, 1, 1, 128, device="cuda") > 0
+
+    def loss(x):
+        for block in blocks:
+            x = block(x, mask)
+        return x.square().mean()
+
+    peaks = {}
+    for backend in ("inductor", "mlc"):
+        run = torch.compile(loss, backend=backend)
+        for _ in range(3):
+            blocks.zero_grad()
+            torch.cuda.reset_peak_memory_stats()
+            run(x).backward()
+        peaks[backend] = torch.cuda.max_memory_allocated()
+    assert peaks["mlc"] <= peaks["inductor"], peaks
