@@ -42,3 +42,19 @@ def test_a_row_of_zeros_and_a_nan_stay_in_their_rows(device):
     x[0], x[1, 7] = 0, torch.nan
     result = mlc.compile(torch.matmul, precision="fp8")(x, w)
     assert result[0].eq(0).all() and result[1].isnan().all() and result[2:].isfinite().all()
+
+
+def test_attention_writes_fp8_and_a_nan_stays_in_its_sequence(device, target):
+    def model(x, w, out):
+        q, k, v = (x @ w).unflatten(-1, (3, 4, 64)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        return mixed.transpose(1, 2).flatten(2) @ out
+
+    shapes = {(4, 70, 256): 1, (256, 768): 0.03, (256, 256): 0.06}
+    args = [size * torch.randn(shape, dtype=half, device=device) for shape, size in shapes.items()]
+    args[0][3, 5, 9] = torch.nan
+    program = mlc.lower(model, args, "fused", target=target, precision="fp8")
+    (attention,) = (k for name, k in kernels_of(program.module).items() if "attention" in name)
+    assert [buffer.type.dtype.name for buffer in attention.outputs] == ["f8"]
+    result = program.build()(*args)
+    assert relative_error(result[:3], model(*args)[:3]) < 0.07 and result[3].isnan().all()

@@ -1,6 +1,5 @@
 """Moves a norm that stands between two matmuls into their epilogues."""
 
-import math
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
@@ -16,7 +15,7 @@ from mlc.dialects.types import DType, type_of
 from mlc.targets import target_of
 from mlc.transforms.freeze import frozen_values
 from mlc.transforms.projections import Projection, projections
-from mlc.transforms.rewriting import reshaped_from, rewrite
+from mlc.transforms.rewriting import finite_size, reshaped_from, rewrite
 
 _LARGEST_WEIGHT = 2.0**14
 
@@ -220,7 +219,7 @@ def _unit(weights: list[SSAValue], build: Builder) -> SSAValue:
     """What to divide the weights by, so that fp16 neither overflows nor drops their last bits."""
     largest = build.constant(1e-30, DType.f32)
     for weight in weights:
-        size = build.map("abs", weight)
-        finite = build.map("where", build.map("lt", size, math.inf), size, 0)
-        largest = build.map("maximum", largest, build.reduce("max", finite, [0, 1]))
+        largest = build.map(
+            "maximum", largest, build.reduce("max", finite_size(weight, build), [0, 1])
+        )
     return build.map("mul", largest, 1 / _LARGEST_WEIGHT)

@@ -12,7 +12,7 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
 from mlc.targets import target_of
-from mlc.transforms.rewriting import rewrite, through_views
+from mlc.transforms.rewriting import finite_size, rewrite, through_views
 
 _LARGEST = 448.0
 _SMALLEST_LIMIT = 1e-30
@@ -55,7 +55,7 @@ class _Quantizer:
 
     def matmul(self, op: graph.MatmulOp, build: Builder) -> SSAValue:
         a, b = op.operands[0], build.transpose(op.operands[1])
-        bound = self.bound(a, a, build) if self.follows_product(a) else None
+        bound = self.bound(a, a, build) if self.follows_product(a) else self.mixed_bound(a, build)
         rows = a if bound is None else self.coarse(a, build)
         a8, a_scale = _scaled(rows, bound or _largest(a, [1], build), build)
         b8, b_scale = _scaled(b, _largest(b, [1], build), build)
@@ -70,6 +70,15 @@ class _Quantizer:
         op = value.owner
         is_elementwise = isinstance(op, core.MapOp | graph.ViewOp)
         return value in self.factors or (is_elementwise and self.follows_product(op.operands[0]))  # pyright: ignore
+
+    def mixed_bound(self, value: SSAValue, build: Builder) -> SSAValue | None:
+        """An attention's result averages its values, so their largest bound holds for every row."""
+        attention = through_views(value)[0].owner
+        if not isinstance(attention, graph.AttentionOp):
+            return None
+        values = through_views(attention.operands[2])[0]
+        rows = self.bound(values, values, build) if self.follows_product(values) else None
+        return rows and build.reduce("max", finite_size(rows, build), [0])
 
     def coarse(self, value: SSAValue, build: Builder) -> SSAValue:
         """An epilogue in fewer instructions, since FP8 follows and the main loop is short."""

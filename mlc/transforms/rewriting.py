@@ -1,5 +1,6 @@
 """Tools for passes that rewrite the graph level."""
 
+import math
 from collections.abc import Callable, Hashable
 
 from xdsl.dialects.builtin import ModuleOp
@@ -69,6 +70,12 @@ def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
     return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (
         *sizes.values(),
     )
+
+
+def finite_size(value: SSAValue, build: Builder) -> SSAValue:
+    """The absolute value, or 0 if that is not finite: one such element must not spoil a scale."""
+    size = build.map("abs", value)
+    return build.map("where", build.map("lt", size, math.inf), size, 0)
 
 
 def _rewrite_block(block: Block, rule: Rule) -> None:
