@@ -9,7 +9,7 @@ from mlc import pipeline
 from mlc.dialects.kernel import kernels_of
 from mlc.targets import target_of
 from tests.programs import PROGRAMS
-from tests.support import check, half, on
+from tests.support import check, cuobjdump, half, on, spilled_bytes
 
 
 def long_ragged_linear():
@@ -60,7 +60,7 @@ def distinct_kinds(schedules):
             schedule.get(key)
             for key in ("consumers", "pingpong", "cluster", "split", "turns", "warps")
         ]
-        kinds.setdefault((schedule["tile"]["m"], *kind), []).append(schedule)
+        kinds.setdefault((schedule["tile"]["m"], "blocks" in schedule, *kind), []).append(schedule)
     return [group[i] for group in kinds.values() for i in {0, len(group) - 1}]
 
 
@@ -76,6 +76,16 @@ def test_schedules_agree_with_eager(name, device, target):
     for number, schedule in enumerate(schedules):
         kernel.schedule = schedule | ({"backwards": number % 2 == 1} if target == "cuda" else {})
         check(program.build(), model, args, device)
+
+
+@pytest.mark.parametrize("rows", [512, 8192])
+def test_triton_overlaps_its_products_and_is_persistent_if_large(rows, tmp_path):
+    args = [torch.empty(shape, dtype=half) for shape in ((rows, 512), (2304, 512))]
+    program = mlc.lower(lambda x, w: F.linear(x, w).sigmoid(), args, "host", target="triton")
+    assert ("blocks = 264" in str(program)) == (rows == 8192)
+    (cubin,) = program.build().cubins().values()
+    assert "DEPBAR.LE gsb0, 0x1" in cuobjdump(cubin, "-sass", tmp_path)
+    assert spilled_bytes(cubin, tmp_path) == 0
 
 
 @pytest.mark.parametrize("shape", [(3, 136, 72), (2, 45, 67)], ids=str)

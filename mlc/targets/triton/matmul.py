@@ -47,6 +47,11 @@ def schedules(
         gathering = 3 if matmul.patches else 1
         return waves(m, n) * max(m * n * groups / 32, (gathering * m + n * groups) * 3)
 
+    def schedule(m: int, n: int, warps: int, kilobytes: int, persistent: int = 0) -> TritonSchedule:
+        stages = min(max(1024 * kilobytes // ((m + n * groups) * depth * size), 3), 6)
+        tile = {"m": m, "n": n, "k": depth}
+        return TritonSchedule(tile, warps, stages, persistent * multiprocessors)
+
     widths = [
         n
         for n in (16, 32, 64, 128)
@@ -60,20 +65,44 @@ def schedules(
         (t for t in product((64, 128), widths) if t[0] * t[1] * groups <= most), key=cycles
     ):
         # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
-        room = (110 if waves(m, n) > 1 or size == 4 else 200) * 1024
-        stages = min(max(room // ((m + n * groups) * depth * size), 3), 6)
+        resident = 2 if waves(m, n) > 1 or size == 4 else 1
         choices = (4, 8)[:: -1 if matmul.patches else 1] if m == 128 and n * groups > 64 else (4,)
-        found += [TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages) for warps in choices]
+        # In a flattened loop, Triton does not overlap the products of several right operands.
+        may_persist = waves(m, n) > resident and groups == 1
+        for warps in choices:
+            options = [schedule(m, n, warps, 110 if resident == 2 else 200)]
+            if may_persist:
+                # The epilogue cannot reuse the stages' memory, and with 8 warps it takes 32 KB.
+                room, together = (100, 2) if resident == 2 and warps == 4 else (160, 1)
+                is_first = size < 4 and together == 2
+                options.insert(not is_first, schedule(m, n, warps, room, together))
+            found += options
+    if size < 4 and groups == 1 and not matmul.patches and waves(128, 256) > 1 and columns >= 256:
+        found.insert(2, schedule(128, 256, 8, 160, 1))
     return found
 
 
 def emit(code: TileCode) -> KernelSource:
-    definition, schedule = code.kernel, TritonSchedule.of(code.kernel)
+    schedule = TritonSchedule.of(code.kernel)
+    if schedule.blocks:
+        # Flattened into one loop, a tile's first loads overlap the epilogue of the tile before.
+        tiles = spelling.index(expr.product(code.kernel.tile_counts.values()))
+        steps = f"tl.program_id(0), tl.cast({tiles}, tl.int32), {schedule.blocks}"
+        with code.block(f"for turn in tl.range({steps}, flatten=True):"):
+            code.lines.append(f"number = tl.cast(turn, {code.index_type})")
+            _add_tile(code, "number")
+    else:
+        _add_tile(code, "block")
+    return code.render(schedule.warps, schedule.stages)
+
+
+def _add_tile(code: TileCode, position: str) -> None:
+    definition = code.kernel
     matmul = kernel.main_loop(definition, kernel.Matmul)
     tile, counts = definition.tile, definition.tile_counts
     down, across = (spelling.operand(counts[name]) for name in "mn")
     batch = {name: count for name, count in counts.items() if name not in ("m", "n")}
-    code.split("block", {**batch, "tile": counts["m"] * counts["n"]})
+    code.split(position, {**batch, "tile": counts["m"] * counts["n"]})
     code.lines += [
         f"first = tile // ({_PANEL_ROWS} * {across}) * {_PANEL_ROWS}",
         f"height = tl.minimum({down} - first, {_PANEL_ROWS})",
@@ -102,8 +131,9 @@ def emit(code: TileCode) -> KernelSource:
         for total, right in zip(totals, rights):
             loaded = _load(code, right, "k", "n", by_tap=bool(patches))
             code.lines.append(f"{total} = {dot}(left, {loaded}, {total})")
+    # If a cast is the first to read the sums, the assembler waits after every product of the loop.
+    code.lines += [f"{total} += 0.0" for total in totals]
     code.add(kernel.epilogue_of(definition))
-    return code.render(schedule.warps, schedule.stages)
 
 
 def _load(code: TileCode, window: SSAValue, rows: str, columns: str, by_tap: bool = False) -> str:

@@ -12,6 +12,8 @@ from mlc.targets.schedules import TileSchedule
 class TritonSchedule(TileSchedule):
     warps: int
     stages: int = 1
+    blocks: int = 0
+    """Persistent blocks, which take a matmul's tiles in turn. With 0, each tile has its own."""
 
     def faults(self, kernel: Kernel) -> dict[str, bool]:
         has_dot = isinstance(kernel.anchor, dialect.Matmul | dialect.Attention)
@@ -24,5 +26,7 @@ class TritonSchedule(TileSchedule):
             "a block has at most 32 warps": self.warps > 32,
             "a tile holds at most 2**20 elements": self.tile["m"] * self.tile["n"] > 2**20,
             "tile sizes must be at least 16": has_dot and min(self.tile.values()) < 16,
+            "only a matmul takes blocks": self.blocks > 0
+            and not isinstance(kernel.anchor, dialect.Matmul),
             "stages must be at least 1": self.stages < 1,
         }
