@@ -1,15 +1,21 @@
 """How tracing rewrites the operators that have no lowering in terms of those that have one."""
 
+import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from mlc.errors import UnsupportedError
 from mlc.importers import random
 
 _aten: Any = torch.ops.aten
+_MEAN, _MAX = 1, 2
 
 # With `_log_softmax` in pieces, backward can keep its operand and a number for each row.
 _BEYOND_CORE = """
@@ -28,11 +34,78 @@ def _unfold_backward(*args: Any) -> Any:
     return decomposition_table[_aten.unfold_backward.default](*args)
 
 
+def _pair_distances(x: Tensor, order: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+
+
+def _repeat_counts(counts: Tensor, *, output_size: int | None = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    positions = torch.arange(output_size, device=counts.device)
+    return torch.searchsorted(counts.cumsum(0), positions, right=True).to(counts.dtype)
+
+
+def _weight_norm_backward(
+    grad: Tensor, direction: Tensor, gain: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [other for other in range(grad.dim()) if other != dim]
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    along = wide * direction / norm
+    along = along.sum(others, keepdim=True) if others else along
+    across = (wide - direction * (along / norm)) * gain / norm
+    return across.to(direction.dtype), along.to(gain.dtype)
+
+
+def _embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    scales: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+    *,
+    operator: Any,
+) -> tuple[Tensor, ...]:
+    """The bags, and for backward each id's bag, each bag's size, and the ids of the maxima."""
+    arguments = (by_frequency, mode, sparse, scales, has_last_offset, padding)
+    with disable_proxy_modes_tracing():  # Which of the results are empty depends on the device.
+        examples = operator(table, ids, offsets, *arguments)
+    positions = torch.arange(ids.numel(), device=ids.device)
+    bags = torch.searchsorted(offsets.long(), positions, right=True) - 1
+    counts = (ids != padding)[:, None]
+    rows = _aten.embedding(table, ids).to(torch.promote_types(table.dtype, torch.float32))
+    rows = rows if scales is None else rows * scales[:, None]
+    zeros, at = rows.new_zeros(offsets.numel(), rows.size(1)), bags[:, None].expand_as(rows)
+    sizes = bags.new_zeros(offsets.numel(), 1).index_add(0, bags, counts.long())
+    if mode == _MAX:
+        best = zeros.scatter_reduce(
+            0, at, rows.where(counts, -math.inf), "amax", include_self=False
+        )
+        wins = positions[:, None].where(counts & (rows == best.index_select(0, bags)), ids.numel())
+        first = torch.full_like(zeros, ids.numel(), dtype=torch.int64)
+        chosen = F.pad(ids, (0, 1))[first.scatter_reduce(0, at, wins, "amin")]
+        pooled = best.where(sizes > 0, 0)
+    else:
+        pooled, chosen = zeros.index_add(0, bags, rows.where(counts, 0)), sizes[:, 0]
+        pooled = pooled / sizes.clamp(min=1) if mode == _MEAN else pooled
+    results = zip((pooled, bags, sizes[:, 0], chosen), examples)
+    return tuple(x[: example.size(0)].to(example.dtype) for x, example in results)
+
+
 def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
     table = dict(core_aten_decompositions()) if base is None else base
     table.update(get_decompositions([getattr(_aten, name) for name in _BEYOND_CORE.split()]))
     table.update(random.DECOMPOSITIONS)
+    table[_aten._pdist_forward.default] = _pair_distances
+    table[_aten.repeat_interleave.Tensor] = _repeat_counts
+    table[_aten._weight_norm_interface_backward.default] = _weight_norm_backward
+    for operator in (_aten._embedding_bag.default, _aten._embedding_bag_forward_only.default):
+        table[operator] = partial(_embedding_bag, operator=operator)
     table[_aten.unfold_backward.default] = _unfold_backward
     # Decomposing this forward while its backward stays whole gives wrong gradients.
     for operator in (*lowered, _aten._scaled_dot_product_flash_attention_for_cpu.default):

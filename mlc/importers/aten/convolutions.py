@@ -1,5 +1,6 @@
 """Convolutions, transposed ones, and the gradients of both."""
 
+import operator
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -113,7 +114,14 @@ def convolution_backward(
     *settings, wanted = args
     steps, is_transposed = _steps(x, weight, *settings), settings[3]
     shape, rank = shape_of(weight), len(steps.stride)
-    for_x = (_plain if is_transposed else _transposed)(call, grad, weight, steps, shape_of(x))
+    if is_transposed:  # An output padding of a stride or more gives windows past the input's end.
+        extras = (n // s for n, s in zip(per_dimension(settings[4], rank), steps.stride))
+        reached = tuple(map(operator.add, shape_of(x), (0, 0, *extras)))
+        for_x = call.view(
+            _plain(call, grad, weight, steps, reached), identity(shape_of(x)), shape_of(x)
+        )
+    else:
+        for_x = _transposed(call, grad, weight, steps, shape_of(x))
     order = (0, *range(2, rank + 2), 1) if rank > 1 else None
     result = tensor(type_of(weight).dtype, shape, dense_strides(shape, order))
     overlaps = not all(expr.non_negative(s - k) for s, k in zip(steps.stride, shape[2:]))

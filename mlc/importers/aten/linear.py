@@ -7,7 +7,7 @@ from xdsl.ir import Block, SSAValue
 from mlc.dialects import core, graph, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.types import DType, tensor, type_of
-from mlc.importers.aten.call import Call, Declined, Number, aten, lowers, shape_of
+from mlc.importers.aten.call import Call, Declined, Number, aten, lowers, overloads, shape_of
 from mlc.importers.torch_hooks import ATTENTION
 
 
@@ -21,8 +21,8 @@ def product(call: Call, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
     return call.reshape(call.reduce("sum", terms, [len(shape) - 1]), call.shape)
 
 
-@lowers(aten.mm.default, aten.bmm.default)
-def matmul(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
+@lowers(*overloads("mm", "default dtype"), *overloads("bmm", "default dtype"))
+def matmul(call: Call, a: SSAValue, b: SSAValue, *dtype: object) -> SSAValue:
     if type_of(a).dtype is not type_of(b).dtype:
         raise Declined
     return product(call, a, b, call.dtype)
@@ -39,6 +39,13 @@ def add_matmul(
         raise Declined
     result = scaled(product(call, a, b, call.dtype.widened), alpha)
     return result if beta == 0 else call.map("add", result, scaled(bias, beta))
+
+
+@lowers(aten.addbmm.default)
+def add_batch(call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, **factors: Number) -> SSAValue:
+    (rows, columns), depth = call.shape, shape_of(a)[0] * shape_of(a)[2]
+    a = call.reshape(call.permute(a, [1, 0, 2]), (rows, depth))
+    return add_matmul(call, bias, a, call.reshape(b, (depth, columns)), **factors)
 
 
 @lowers(ATTENTION, aten.scaled_dot_product_attention.default)

@@ -169,6 +169,25 @@ def signbit(call: Call, x: SSAValue) -> SSAValue:
     return call.map("lt", call.map("copysign", 1, x) if type_of(x).dtype.is_float else x, 0)
 
 
+@lowers(aten.angle.default)
+def angle(call: Call, x: SSAValue) -> SSAValue:
+    x = call.promoted(x)
+    return call.map("where", call.map("lt", x, 0), math.pi, call.where(isnan(call, x), x, 0))
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(call: Call, x: SSAValue, exponent: SSAValue) -> SSAValue:
+    return call.map("mul", call.promoted(x), call.map("exp2", call.cast(exponent, DType.f64)))
+
+
+@lowers(aten.round.decimals)
+def round_to_decimals(call: Call, x: SSAValue, decimals: int) -> SSAValue:
+    if not call.dtype.is_float:
+        raise Declined
+    scale, (there, back) = 10.0 ** abs(decimals), ("div", "mul") if decimals < 0 else ("mul", "div")
+    return call.map(back, call.map("round", call.map(there, x, scale)), scale)
+
+
 def ignoring_nan(function: str, call: Call, *operands: SSAValue) -> SSAValue:
     a, b = map(call.promoted, operands)
     best = call.map("where", call.map("ne", b, b), a, call.map(function, a, b))

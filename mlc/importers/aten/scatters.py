@@ -7,13 +7,14 @@ from typing import Any
 
 from xdsl.ir import BlockArgument, SSAValue
 
-from mlc.dialects import graph, scalar
+from mlc.dialects import expr, graph, scalar
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound, Index, identity
+from mlc.dialects.indexing import Bound, Index, Shape, flatten, identity
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.importers.aten.call import (
     Call,
     Declined,
+    Number,
     Operand,
     aten,
     lowers,
@@ -158,15 +159,42 @@ def put(call: Call, x: SSAValue, positions: SSAValue, source: SSAValue, adds: bo
     return call.reshape(result, call.shape)
 
 
+def _numbered(call: Call, mask: SSAValue, shape: Shape) -> SSAValue:
+    """Each chosen element's position among the chosen ones. Others have an earlier one's, or 0."""
+    flat = call.reshape(call.expand(mask, shape), (expr.product(shape),))
+    counts = call.reshape(running("sum", call, call.cast(flat, DType.i64), 0), shape)
+    return call.map("maximum", call.map("sub", counts, 1), 0)
+
+
 @lowers(aten.masked_scatter.default)
 def masked_scatter(call: Call, x: SSAValue, mask: SSAValue, source: SSAValue) -> SSAValue:
     if type_of(source).numel == 0:
         raise Declined
-    flat = call.reshape(call.expand(mask, call.shape), (call.types[0].numel,))
-    counts = call.reshape(running("sum", call, call.cast(flat, DType.i64), 0), call.shape)
-    positions = call.map("maximum", call.map("sub", counts, 1), 0)
+    positions = _numbered(call, mask, call.shape)
     values = gather_op(call, call.reshape(source, (type_of(source).numel,)), (FIRST,), [positions])
     return call.where(mask, values, x)
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(call: Call, grad: SSAValue, mask: SSAValue, _: object) -> SSAValue:
+    count = call.types[0].numel
+    positions = call.where(mask, _numbered(call, mask, shape_of(grad)), call.index(count))
+    zeros = call.constant(0, call.dtype, (count + 1,))  # The last one takes all that is not chosen.
+    packed = scattered(call, zeros, (FIRST,), grad, [positions])
+    return call.view(packed, (flatten(identity(call.shape), call.shape),), call.shape)
+
+
+@lowers(aten.histc.default)
+def histogram(call: Call, x: SSAValue, bins: int, low: Number, high: Number) -> SSAValue:
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high):
+        raise Declined
+    x = call.cast(x, call.dtype.widened if call.dtype.is_float else DType.f64)
+    counts = call.map("bitwise_and", call.map("ge", x, low), call.map("le", x, high))
+    place = call.map("div", call.map("mul", call.map("sub", x, low), bins), high - low)
+    place = call.where(counts, call.map("minimum", place, bins - 1), 0)
+    return scattered(
+        call, call.constant(0, DType.i64, call.shape), (FIRST,), counts, [place], "sum"
+    )
 
 
 @lowers(aten.embedding_dense_backward.default)

@@ -77,7 +77,7 @@ def _first(call: Call, x: SSAValue, dim: int, wanted: Size, descending: bool) ->
     ):
         positions = _by_counting(call, keys, dim, wanted, descending)
     else:
-        types = [tensor(t.dtype, replaced(shape, dim, wanted)) for t in call.types]
+        types = [tensor(dtype, replaced(shape, dim, wanted)) for dtype in (call.dtype, DType.i64)]
         if wanted != size:
             return call.vendor(aten.topk.default, types, x, wanted, dim, descending)
         return call.vendor(aten.sort.stable, types, x, stable=True, dim=dim, descending=descending)
@@ -113,8 +113,16 @@ def median(call: Call, x: SSAValue, dim: int, keepdim: bool) -> list[SSAValue]:
     middle = kth_value(call, x, (shape_of(x)[dim] + 1) // 2, dim, keepdim)
     highest = [call.reshape(value, call.shape) for value in _first(call, x, dim, 1, True)]
     is_number = call.map("eq", highest[0], highest[0])
-    pairs = zip(middle, highest, call.types)
-    return [call.where(is_number, *(call.cast(v, t.dtype) for v in (a, b))) for a, b, t in pairs]
+    return [
+        call.where(is_number, a, call.cast(b, type_of(a).dtype)) for a, b in zip(middle, highest)
+    ]
+
+
+@lowers(aten.median.default)
+def median_of_all(call: Call, x: SSAValue) -> SSAValue:
+    if type_of(x).numel == 0:
+        raise Declined
+    return median(call, call.reshape(x, (type_of(x).numel,)), 0, False)[0]
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
