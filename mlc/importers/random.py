@@ -42,7 +42,9 @@ def _random(seed: Tensor, size: Sequence[int], bits: int) -> Tensor:
 _library.define(
     "seed(int site, *, Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
 )
-_library.define("random(Tensor seed, SymInt[] size, int bits) -> Tensor")
+_library.define(
+    "random(Tensor seed, SymInt[] size, int bits) -> Tensor", tags=[torch.Tag.pointwise]
+)
 _library.impl("seed", _seed, "CompositeExplicitAutograd")
 _library.impl("random", _random, "CompositeExplicitAutograd")
 torch.library.register_fake("mlc::seed", _seed, lib=_library)
