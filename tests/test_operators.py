@@ -198,3 +198,23 @@ def test_deterministic_sums_use_no_atomics(device):
     stores = [op for op in program.module.walk() if isinstance(op, kernel.Store) and op.combine]
     assert not any(type_of(op.buffer).dtype.is_float for op in stores)
     assert not Report.of(program.module).fallbacks
+
+
+def test_a_scatter_does_not_write_into_what_freezing_has_folded(device):
+    class Tally(torch.nn.Embedding):
+        def forward(self, at, x):
+            return (self.weight * 2).index_add(0, at, x), torch.zeros_like(x).index_add(0, at, x)
+
+    model, args = Tally(5, 8).to(device), (positions(5, 5), torch.randn(5, 8))
+    run = mlc.compile(model, freeze=True, strict=True)
+    for _ in range(2):
+        check(run, model, args, device)
+
+
+def test_two_matmuls_share_one_padded_copy_of_an_operand():
+    def products(x, a, b):
+        y = x.sin()
+        return y @ a, y.t() @ b
+
+    args = [torch.ones(shape, dtype=half) for shape in ((64, 99), (99, 64), (64, 64))]
+    assert stored_elements(mlc.lower(products, args, until="fused")).count(64 * 99) == 2

@@ -26,6 +26,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8]
 UNREPEATABLE = (
     *("dropout", "rand", "empty", "resize", "bernoulli", "cauchy", "exponential", "geometric"),
     *("normal", "uniform", "multinomial", "rrelu", "fractional", "lowrank", "attention"),
+    "jiterator",  # It compiles CUDA source of its own.
 )
 # Which of several equal elements these pick is open.
 PICKING = ("topk", "kthvalue", "median", "sort", "argsort")

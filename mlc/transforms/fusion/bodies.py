@@ -82,8 +82,9 @@ class KernelBuilder:
             key = (result, *key[1:])  # It is about to be overwritten, so it shares with nothing.
         # Values share a buffer if they would fill it alike, but each new tensor has its own.
         twins = self._stores.get(key)
-        if twins is not None and not (_is_new_tensor(result) and _is_new_tensor(twins[0])):
-            twins.insert(0 if _is_new_tensor(result) else len(twins), result)
+        is_new = self.nodes.is_new_tensor
+        if twins is not None and not (is_new(result) and is_new(twins[0])):
+            twins.insert(0 if is_new(result) else len(twins), result)
             return
         self.outputs.append(self._stores.setdefault(key, [result]) if twins is None else [result])
         buffer = self._buffer(result, len(self.block.args), "out")
@@ -151,10 +152,6 @@ def _in_order(members: list[Node]) -> list[Node]:
         return max(needs) if is_last else node.number, node.number
 
     return sorted(members, key=place)
-
-
-def _is_new_tensor(value: SSAValue) -> bool:
-    return isinstance(value.owner, graph.MaterializeOp)
 
 
 class _Scope:

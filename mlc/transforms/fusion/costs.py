@@ -88,6 +88,10 @@ def _pays_to_store(op: Op, recipe: _Recipe, stored: set, sizes: core.Sizes) -> b
     rides = any(s in stored and sizes.hint(type_of(s).numel) == count for s in recipe.sources)
     if shrinks and (rides or len(demands) > 1):
         return True
+    # A mask that is saved can then be written by the kernel that applies it.
+    is_saved = any(isinstance(user, graph.MaterializeOp) for user in users(op.result))
+    if is_saved and len(demands) > 1 and read < count and op.type.dtype.size == 1:
+        return True
     if recipe.instructions > (_MOST_REPEATED if len(demands) > 1 else _MOST_INLINED):
         return True
     repeats = (sum(demands) - count) * recipe.instructions * SECONDS_PER_INSTRUCTION

@@ -117,6 +117,12 @@ class Nodes:
     def buffer_type(self, root: SSAValue) -> TensorType:
         return tensor(type_of(root).dtype, type_of(root).shape, self.places[root].strides)
 
+    def is_new_tensor(self, value: SSAValue) -> bool:
+        """Whether the value needs memory of its own, as an operand's copy does not."""
+        if not isinstance(op := value.owner, graph.MaterializeOp):
+            return False
+        return self._copies.get((op.operands[0], op.type.strides)) is not value
+
     def window(self, value: SSAValue) -> Place | None:
         """A view of something in memory, as a place of its own, if strides can express it."""
         source, index = through_views(value)
