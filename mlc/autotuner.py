@@ -1,10 +1,11 @@
-"""Chooses schedules by timing the most promising ones on the GPU."""
+"""Chooses schedules by timing the most promising ones, and the vendor's library, on the GPU."""
 
+import math
 import os
 import random
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,49 +21,117 @@ from mlc.dialects.expr import symbol
 from mlc.dialects.literals import Record, format_literal, freeze
 from mlc.dialects.text import print_module
 from mlc.dialects.types import SizeType, type_of
-from mlc.runtime import caching
+from mlc.runtime import caching, timing
 from mlc.runtime.executable import Executable
 from mlc.runtime.kernels import arch_of
-from mlc.targets import target_of
+from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
 from mlc.targets.emission import emit_files
+from mlc.transforms.split_domains import SplitDomains
+from mlc.transforms.vendor_kernels import hand_to_vendor, vendor_can_run
 
 CANDIDATES = 10
+VENDOR: Record = {"vendor": True}
+"""Stands among the schedules for a vendor call, followed by the epilogue as a kernel."""
+_LONG_MICROSECONDS = 30
+_FINALISTS = 3
+_SUSTAINED_MICROSECONDS = (50_000, 30_000)
+"""To warm up, and to time. Three rounds of the finalists and the model's choice take a second."""
 _COLD_BYTES = 100 << 20
 """Inputs rotate through this much memory, because in a model they do not wait in the cache."""
 _MOST_CALLS = 24
 
 
-def tune(module: ModuleOp, device: torch.device) -> None:
-    """Gives each unscheduled kernel its fastest schedule. Results are remembered on disk."""
+Timer = Callable[[int, int], float]
+"""Warms up with some launches, then times some more, and gives the microseconds of one."""
+Timers = Callable[[fused.KernelOp, Sequence[Record], torch.device], list[Timer]]
+
+
+def tune(module: ModuleOp, device: torch.device, timers: Timers | None = None) -> None:
+    """Gives each unscheduled kernel its fastest schedule, or hands it to a vendor library.
+
+    Results are remembered on disk.
+    """
     target = target_of(module)
     kernels = [op for op in module.ops if isinstance(op, fused.KernelOp) and op.schedule is None]
     for number, kernel in enumerate(kernels, 1):
-        candidates = target.schedules(kernel)[:CANDIDATES]
-        if len(candidates) > 1:
-            trial = print_module(_trial(kernel, candidates[0], 1))
-            parts = (trial, repr(candidates), torch.cuda.get_device_name(device))
-            key = caching.digest(*parts, *target.support_files().values())
-            measure = partial(
-                _record_fastest, kernel, candidates, device, f"{number} of {len(kernels)}"
-            )
-            kernel.schedule = candidates[int(caching.entry("tuning", key, measure).read_text())]
+        candidates = target.schedules(kernel)[:CANDIDATES] + [VENDOR] * vendor_can_run(kernel)
+        if len(candidates) == 1:
+            continue
+        trial = print_module(_trial(kernel, candidates[0], 1))
+        parts = (trial, repr(candidates), timing.device_name(device), torch.__version__)
+        key = caching.digest(*parts, *target.support_files().values())
+        start = partial(timers or _timers, kernel, candidates, device)
+        name = f"{number} of {len(kernels)}, {kernel.symbol}"
+        entry = caching.entry("tuning", key, partial(_record_fastest, start, candidates, name))
+        _apply(module, kernel, candidates[int(entry.read_text())])
+
+
+def _apply(module: ModuleOp, kernel: fused.KernelOp, candidate: Record) -> None:
+    if candidate != VENDOR:
+        kernel.schedule = candidate
+    elif hand_to_vendor(module, kernel):
+        pipeline.run_passes(module, [SplitDomains()])
 
 
 def _record_fastest(
-    kernel: fused.KernelOp, candidates: list[Record], device: torch.device, count: str, path: Path
+    start: Callable[[], list[Timer]], candidates: list[Record], name: str, path: Path
 ) -> None:
-    print(f"mlc: tuning kernel {count}, {kernel.symbol}", file=sys.stderr)
-    times = microseconds(kernel, candidates, device)
-    for time, schedule in sorted(zip(times, candidates), key=lambda pair: pair[0]):
-        debug.log(debug.TIMES, f"{time:9.2f} us  {format_literal(freeze(schedule))}")
-    # The cost model's choice stays unless another is faster by more than the noise.
-    path.write_text(str(0 if times[0] <= 1.01 * min(times) else times.index(min(times))))
+    print(f"mlc: tuning kernel {name}", file=sys.stderr)
+    timers = dict(enumerate(start()))
+
+    def scores(times: dict[int, float], manner: str) -> dict[int, float]:
+        """The times with their handicaps, the best first."""
+        for number in sorted(times, key=times.__getitem__):
+            schedule = format_literal(freeze(candidates[number]))
+            debug.log(debug.TIMES, f"{times[number]:9.2f} us {manner}  {schedule}")
+        found = {n: _handicapped(time, n, candidates[n]) for n, time in times.items()}
+        return dict(sorted(found.items(), key=lambda item: item[1]))
+
+    bursts = _in_bursts(timers)
+    ranked = scores(bursts, "in bursts")
+    if min(bursts.values()) > _LONG_MICROSECONDS:
+        finalists = [n for n in (0, *list(ranked)[:_FINALISTS]) if bursts[n] < math.inf]
+        ranked = scores(_sustained({n: timers[n] for n in finalists}, bursts), "sustained")
+    path.write_text(str(next(iter(ranked))))
+
+
+def _handicapped(time: float, number: int, candidate: Record) -> float:
+    """The cost model's choice stays unless another is faster by more than the noise."""
+    return time * (1.01 if number else 1) + 1e6 * SECONDS_PER_VENDOR_CALL * (candidate == VENDOR)
+
+
+def _in_bursts(timers: dict[int, Timer]) -> dict[int, float]:
+    return _interleaved({n: partial(timer, 1, 3) for n, timer in timers.items()}, 5)
+
+
+def _sustained(timers: dict[int, Timer], bursts: dict[int, float]) -> dict[int, float]:
+    """In a model, long kernels run at the card's power limit, which favours thrifty schedules."""
+    runs = {
+        n: partial(timer, *(math.ceil(span / bursts[n]) for span in _SUSTAINED_MICROSECONDS))
+        for n, timer in timers.items()
+    }
+    return _interleaved(runs, 3)
+
+
+def _interleaved(runs: dict[int, Callable[[], float]], rounds: int) -> dict[int, float]:
+    """The order changes, because the clock follows the power that recent kernels drew."""
+    times: dict[int, list[float]] = {number: [] for number in runs}
+    for seed in range(rounds):
+        for number in random.Random(seed).sample(list(runs), len(runs)):
+            times[number].append(runs[number]())
+    return {number: statistics.median(found) for number, found in times.items()}
 
 
 def microseconds(
     kernel: fused.KernelOp, schedules: Sequence[Record], device: torch.device
 ) -> list[float]:
-    """The time of one launch with each schedule, in a chain of launches."""
+    """The time of one launch with each schedule, in a short chain of launches."""
+    return list(_in_bursts(dict(enumerate(_timers(kernel, schedules, device)))).values())
+
+
+def _timers(
+    kernel: fused.KernelOp, schedules: Sequence[Record], device: torch.device
+) -> list[Timer]:
     module = kernel.parent_op()
     assert isinstance(module, ModuleOp)
     sizes = core.Sizes(module)
@@ -89,25 +158,28 @@ def microseconds(
         for count, dtype in buffers
     ]
     arguments = [device, *sizes.hints.values(), *inputs]
-    times: dict[Executable, list[float]] = {program: [] for program in programs}
-    for program in programs * 2:  # The second call makes the graph.
-        program.main(*arguments)
-    # The order changes, because the clock follows the power that recent kernels drew.
-    for seed in range(5):
-        for program in random.Random(seed).sample(programs, len(programs)):
-            times[program].append(_time(program, arguments))
-    return [statistics.median(found) / calls for found in times.values()]
+    return [_timer(partial(program.main, *arguments), calls) for program in programs]
 
 
-def _time(program: Executable, arguments: list[object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for step in range(4):
-        if step == 1:
-            start.record()
-        program.main(*arguments)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1000 / 3
+def _timer(run: Callable[[], object], launches_per_run: int) -> Timer:
+    def time(warm_up: int, timed: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        runs = max(timed // launches_per_run, 3)
+        for _ in range(max(warm_up // launches_per_run, 1)):
+            run()
+        start.record()
+        for _ in range(runs):
+            run()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / (runs * launches_per_run)
+
+    try:
+        run()
+        run()  # This one makes the graph.
+    except torch.OutOfMemoryError:  # The vendor's attention may write out all the scores.
+        return lambda warm_up, timed: math.inf
+    return time
 
 
 def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
@@ -118,7 +190,7 @@ def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
         op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)
     ]
     copy = kernel.clone()
-    copy.schedule, copy.symbol = schedule, kernel.symbol.rstrip("0123456789") + "trial"
+    copy.schedule, copy.symbol = None, kernel.symbol.rstrip("0123456789") + "trial"
     types = list(copy.body.arg_types)
     symbols = [SizeType(symbol(name)) for name in core.Sizes(module).symbols]
     body = Block(arg_types=[*symbols, *types[: copy.inputs] * calls])
@@ -131,4 +203,5 @@ def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
         )
     body.add_op(core.ReturnOp())
     main = core.FuncOp(body=body, symbol="main", weights=[None] * len(body.args))
-    return ModuleOp([*declarations, copy, main])
+    _apply(trial := ModuleOp([*declarations, copy, main]), copy, schedule)
+    return trial

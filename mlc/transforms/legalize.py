@@ -40,9 +40,9 @@ class Legalize(ModulePass):
                 case graph.MatmulOp() if not target.has_kernel(op):
                     return _vendor_matmul(op, build)
                 case graph.ConvolutionOp():
-                    return _vendor_convolution(op, build)
+                    return vendor_convolution(op, build)
                 case graph.AttentionOp() if not target.has_kernel(op):
-                    return _vendor_attention(op, build) or _spelled_out_attention(op, build)
+                    return vendor_attention(op, build) or _spelled_out_attention(op, build)
             return simplified(op, build)
 
         rewrite(op, legal)
@@ -58,7 +58,9 @@ def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:
     return build.reshape(build.reduce("sum", terms, [len(shape) - 1], op.type.dtype), op.type.shape)
 
 
-def _vendor(build: Builder, name: str, result: TensorType, *args: Any, **kwargs: Any) -> SSAValue:
+def vendor_call(
+    build: Builder, name: str, result: TensorType, *args: Any, **kwargs: Any
+) -> SSAValue:
     operands = [arg for arg in args if isinstance(arg, SSAValue)]
     literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
     call = core.ExternOp(
@@ -77,7 +79,7 @@ def _vendor_matmul(op: graph.MatmulOp, build: Builder) -> SSAValue:
     batch = (expr.product(shape[:-2]),) if shape[:-2] else ()
     a, b = (build.reshape(x, (*batch, *type_of(x).shape[-2:])) for x in op.operands)
     result = tensor(type_of(a).dtype, (*batch, *shape[-2:]))
-    product = _vendor(build, "bmm" if batch else "mm", result, a, b)
+    product = vendor_call(build, "bmm" if batch else "mm", result, a, b)
     return build.cast(build.reshape(product, shape), op.type.dtype)
 
 
@@ -85,14 +87,14 @@ def _channels_last(shape: Shape) -> Shape:
     return indexing.dense_strides(shape, (0, *range(2, len(shape)), 1) if len(shape) > 3 else None)
 
 
-def _vendor_convolution(op: graph.ConvolutionOp, build: Builder) -> SSAValue:
+def vendor_convolution(op: graph.ConvolutionOp, build: Builder) -> SSAValue:
     image, weight = op.operands
     result = tensor(op.type.dtype, op.type.shape, _channels_last(op.type.shape))
     steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
-    return _vendor(build, "convolution", result, image, weight, None, *steps)
+    return vendor_call(build, "convolution", result, image, weight, None, *steps)
 
 
-def _vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
+def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
     """Covers the regions that PyTorch's own attention can express: none, or one mask."""
     q, k, v, *masks = op.operands
     last, arguments = op.modified_score.owner, list(op.body.args)
@@ -109,7 +111,7 @@ def _vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
     rank = len(shape)
     # The fused kernels of the vendor put the heads inside the sequence.
     strides = indexing.dense_strides(shape, (*range(rank - 3), rank - 2, rank - 3, rank - 1))
-    return _vendor(
+    return vendor_call(
         build,
         "scaled_dot_product_attention",
         tensor(op.type.dtype, shape, strides),
