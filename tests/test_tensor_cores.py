@@ -66,6 +66,17 @@ def test_the_vendor_keeps_convolutions_that_could_run_in_tf32(switch):
     assert program.report().vendor_calls == ("aten.convolution.default",)
 
 
+def test_fp32_convolutions_of_one_image_run_side_by_side(device, target):
+    def model(x, a, b):
+        return F.conv2d(x, a) * F.conv2d(x, b)
+
+    args = [
+        torch.randn(2, 6, 6, 32).permute(0, 3, 1, 2),
+        *(torch.randn(24, 32, 3, 3) for _ in range(2)),
+    ]
+    check(mlc.compile(model, target=target, strict=True), model, args, device)
+
+
 def test_an_infinity_stays_in_its_group(device, target):
     def model(x, w):
         return F.conv2d(x, w, padding=1, groups=2)

@@ -14,7 +14,7 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.expr import Size
 from mlc.dialects.op import Op
 from mlc.dialects.patches import Patches
-from mlc.dialects.types import tensor, type_of
+from mlc.dialects.types import DType, tensor, type_of
 from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
 from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
 from mlc.transforms.rewriting import rewrite
@@ -59,6 +59,10 @@ class LowerConvolutions(ModulePass):
                 lowering = _dense if op.groups == 1 else _for_groups(op, patches, target.sizes)
             if lowering is None:
                 return None
+            is_apart = patches.taps > 1 and type_of(op.operands[1]).strides[1] != 1
+            if op.type.dtype is DType.f32 and is_apart and lowering is not _as_reduction:
+                # The fp32 main loop has narrow tiles only for filters with contiguous channels.
+                weight = build.materialize(weight)
             batch, _, *spatial = op.type.shape
             result = lowering(image, weight, patches, build)
             result = build.reshape(result, (batch, *spatial, outputs))
