@@ -47,6 +47,10 @@ class AttentionOp(kernel.Attention):
     name = "fused.attention"
 
 
+class ChainOp(kernel.Chain):
+    name = "fused.chain"
+
+
 class CallOp(kernel.Invocation):
     """Runs a kernel, with one result for each of its outputs.
 
@@ -66,5 +70,6 @@ class CallOp(kernel.Invocation):
 
 
 FUSED = Dialect(
-    "fused", [KernelOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, CallOp]
+    "fused",
+    [KernelOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, ChainOp, CallOp],
 )

@@ -5,17 +5,18 @@ values written), and `i0, i1, ...` are what the index operands hold at that posi
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.ir import BlockArgument, Dialect, SSAValue
 
 from mlc.dialects import expr, indexing, scalar
-from mlc.dialects.core import ReturnOp, require_broadcast
+from mlc.dialects.core import ReturnOp, ops_of, require_broadcast
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.literals import Record
 from mlc.dialects.op import Op, Property, require
 from mlc.dialects.patches import Patches
-from mlc.dialects.types import DType, TensorType, type_of
+from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.errors import unknown_name
 
 
@@ -217,58 +218,140 @@ class ConvolutionOp(Op):
             require(given == wanted or expr.symbols(wanted), f"the result's shape must be {shape}")
 
 
-class Attention(Op):
+class KeyLoop(Op):
+    """An op at any level that walks over keys for each row. Its region weighs one key for one row.
+
+    The first `matrices` operands are multiplied, and the region's first `scores` arguments are
+    their products. At the graph level, it also takes an element of each further operand.
+    """
+
+    region_count = 1
+    matrices: ClassVar[int]
+    scores: ClassVar[int]
+
+    @property
+    def keys(self) -> Size:
+        return type_of(self.operands[1]).shape[-2]
+
+    @property
+    def score_shape(self) -> Shape:
+        return (*type_of(self.operands[0]).shape[:-1], self.keys)
+
+    @property
+    def extras(self) -> Sequence[SSAValue]:
+        return self.operands[self.matrices :]
+
+    @property
+    def steps(self) -> list[Op]:
+        """The region's ops, without its end."""
+        return list(ops_of(self.body))[:-1]
+
+    @property
+    def returned(self) -> Sequence[SSAValue]:
+        assert self.body.last_op is not None
+        return self.body.last_op.operands
+
+    def is_whole(self, result: SSAValue) -> bool:
+        """Whether the result has columns, and is not a statistic of each row."""
+        return isinstance(self, Chain) or result is self.result
+
+    def check(self) -> None:
+        first, *others = map(type_of, self.operands[: self.matrices])
+        is_alike = all((x.dtype, len(x.shape)) == (first.dtype, len(first.shape)) for x in others)
+        require(is_alike and first.dtype.is_float, "the matrices need one float type and one rank")
+        require(len(first.shape) >= 3, "the matrices need a batch")
+        require(isinstance(self.body.last_op, ReturnOp), "must end with mlc.return")
+        floats = [*self.body.args[: self.scores], *self.returned]
+        require(len(self.body.args) >= self.scores, f"the region must take {self.scores} scores")
+        require(all(type_of(x).dtype.is_float for x in floats), "scores and weights are floats")
+        require_broadcast(self.extras, self.score_shape)
+        given = [(t.dtype, t.shape) for t in map(type_of, self.body.args[self.scores :])]
+        wanted = [(type_of(extra).dtype, ()) for extra in self.extras]
+        require(given == wanted, "the region takes one element of each further operand")
+
+
+class Attention(KeyLoop):
     """`softmax(modify(scale * q @ k.T)) @ v` at any level. The region is `modify`.
 
     Keys and values may have fewer heads (the last batch dimension) than queries. With `causal`,
     query `m` sees keys `0..m`. A row whose scores are all `-inf` gives NaN, as a softmax does,
     or 0 with `zero_masked_rows`, as PyTorch's fused attention does.
+
+    If the region returns a second value, that multiplies the weight after the softmax, as dropout
+    does. Two further results give, for each row, a finite `shift` near its largest score and the
+    sum of `exp(score - shift)`.
     """
 
-    region_count = 1
+    matrices, scores = 3, 1
+    result_count = None
     scale = Property[float](1.0)
     causal = Property[bool](False)
     zero_masked_rows = Property[bool](False)
 
     @property
-    def modified_score(self) -> SSAValue:
-        assert self.body.last_op is not None
-        return self.body.last_op.operands[0]
-
-    @property
     def has_modifier(self) -> bool:
-        return self.modified_score is not self.body.args[0]
+        return self.returned[0] is not self.body.args[0]
 
     def check(self) -> None:
+        super().check()
         q, k, v = map(type_of, self.operands[:3])
-        require(
-            q.dtype.is_float and q.dtype is k.dtype is v.dtype, "q, k and v need one float type"
-        )
-        require(len(q.shape) == len(k.shape) == len(v.shape) >= 3, "q, k and v need one rank, >= 3")
         require(q.shape[:-3] == k.shape[:-3] and q.shape[-1] == k.shape[-1], "q and k do not match")
         require(k.shape[:-1] == v.shape[:-1], "k and v do not match")
         require(q.shape[-3] % k.shape[-3] == 0, "the key heads must divide the query heads")
-        last = self.body.last_op
-        require(isinstance(last, ReturnOp) and len(last.operands) == 1, "must return one score")
-        require(self.body.args and type_of(self.body.args[0]).dtype.is_float, "must take a score")
-        require(type_of(self.modified_score).dtype.is_float, "the score must be a float")
+        require(len(self.returned) in (1, 2), "must return a score, or a score and a factor")
+        sources = list(self.returned[1:])
+        for value in sources:
+            require(value is not self.body.args[0], "the factor cannot depend on the score")
+            sources += value.owner.operands if isinstance(value.owner, Op) else ()
+        require(len(self.results) in (1, 3), "gives a result, or that and two statistics")
 
 
 class AttentionOp(Attention):
-    """Attention whose region takes a score and the matching element of each further operand."""
-
     name = "graph.attention"
     syntax = "%, %, %%?"
 
     def check(self) -> None:
         super().check()
-        q, k, v = map(type_of, self.operands[:3])
+        q, _, v = map(type_of, self.operands[:3])
         require(self.type.shape == (*q.shape[:-1], v.shape[-1]), "the result has the wrong shape")
         require(self.type.dtype is q.dtype, "the result has the wrong dtype")
-        require_broadcast(self.operands[3:], (*q.shape[:-1], k.shape[-2]))
-        wanted = [(type_of(extra).dtype, ()) for extra in self.operands[3:]]
-        given = [(t.dtype, t.shape) for t in map(type_of, self.body.args[1:])]
-        require(given == wanted, "the region takes one element of each operand after v")
+        rows = tensor(q.dtype.widened, (*q.shape[:-1], 1))
+        require(all(x.type == rows for x in self.results[1:]), f"the statistics must be {rows}")
+
+
+class Chain(KeyLoop):
+    """Two matmuls in a row at any level, as the gradients of attention are.
+
+    The region turns `a0 @ b0.T` and `a1 @ b1.T` into one or two weights. The first result is the
+    first weights times `b0`, and the second is the second weights times `b1`. With a `triangle`,
+    row `m` has weights only for the keys up to `m` (`"lower"`) or from `m` on (`"upper"`).
+    """
+
+    matrices, scores = 4, 2
+    result_count = None
+    triangle = Property[str | None](None)
+
+    def check(self) -> None:
+        super().check()
+        a0, b0, a1, b1 = (type_of(x).shape for x in self.operands[:4])
+        fits = (a0[:-1], b0[:-1], a0[:-2]) == (a1[:-1], b1[:-1], b0[:-2])
+        require(fits and (a0[-1], a1[-1]) == (b0[-1], b1[-1]), "the matrices do not match")
+        require(len(self.results) == len(self.returned) in (1, 2), "gives a result for each weight")
+        require(len(self.results) == 1 or a0 == a1, "two results need one width")
+        require(self.triangle in (None, "lower", "upper"), 'a triangle is "lower" or "upper"')
+
+
+class ChainOp(Chain):
+    """Its weights are rounded to the matrices' type, and its results are not."""
+
+    name = "graph.chain"
+    syntax = "%, %, %, %%?"
+
+    def check(self) -> None:
+        super().check()
+        first = type_of(self.operands[0])
+        sums = tensor(first.dtype.widened, first.shape)
+        require(all(x.type == sums for x in self.results), f"the results must be {sums}")
 
 
 class MaterializeOp(Op):
@@ -318,6 +401,7 @@ GRAPH = Dialect(
         MatmulOp,
         ConvolutionOp,
         AttentionOp,
+        ChainOp,
         MaterializeOp,
         AssignOp,
     ],

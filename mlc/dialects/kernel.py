@@ -52,9 +52,9 @@ class Kernel(Op):
         return {str(name): extent for name, extent in self.domain}
 
     @property
-    def anchor(self) -> Matmul | graph.Attention | graph.Reduction | None:
+    def anchor(self) -> Matmul | graph.KeyLoop | graph.Reduction | None:
         """The op that decides what kind of kernel this is."""
-        kinds = (Matmul, graph.Attention, graph.Reduction)
+        kinds = (Matmul, graph.KeyLoop, graph.Reduction)
         return next((op for op in self.body.walk() if isinstance(op, kinds)), None)
 
     @property
@@ -78,7 +78,7 @@ class Kernel(Op):
         names = [str(name) for name, _ in self.domain]
         batch = [f"b{dim}" for dim in range(len(names) - 2)]
         require(names == [*batch, "m", "n"], "the domain must be [b0 < ..., m < ..., n < ...]")
-        tiled = [op for op in self.body.walk() if isinstance(op, Matmul | graph.Attention)]
+        tiled = [op for op in self.body.walk() if isinstance(op, Matmul | graph.KeyLoop)]
         reductions = any(isinstance(op, graph.Reduction) for op in self.body.walk())
         require(len(tiled) + reductions <= 1, "has more than one anchor")
         require(tiled or not batch, "only a matmul or an attention has a batch")
@@ -194,10 +194,22 @@ class Attention(graph.Attention):
 
     def check(self) -> None:
         super().check()
-        q, _, v = map(type_of, windows(self.operands))
-        extents = tuple(kernel_of(self).extents.values())
-        require((*q.shape[:-1], v.shape[-1]) == extents, "the result is not the kernel's domain")
-        require(self.type.dtype is DType.f32 and len(self.body.args) == 1, "works on f32 scores")
+        _check_key_loop(self, type_of(self.operands[2]).shape[-1])
+
+
+class Chain(graph.Chain):
+    syntax = "%, %, %, %"
+
+    def check(self) -> None:
+        super().check()
+        _check_key_loop(self, type_of(self.operands[0]).shape[-1])
+
+
+def _check_key_loop(op: graph.KeyLoop, columns: Size) -> None:
+    rows, extents = type_of(windows(op.operands)[0]).shape[:-1], kernel_of(op).extents.values()
+    require((*rows, columns) == tuple(extents), "the result is not the kernel's domain")
+    values = (*op.results, *op.body.args)
+    require(all(type_of(x).dtype is DType.f32 for x in values), "works on f32 scores")
 
 
 class Invocation(Op):
@@ -247,7 +259,9 @@ def buffer_names(definition: Kernel) -> dict[SSAValue, str]:
 def epilogue_of(definition: Kernel) -> list[Op]:
     """The body without the main loop and its operands."""
     return [
-        op for op in ops_of(definition.body) if not isinstance(op, StridedOp | Matmul | Attention)
+        op
+        for op in ops_of(definition.body)
+        if not isinstance(op, StridedOp | Matmul | graph.KeyLoop)
     ]
 
 

@@ -1,7 +1,8 @@
 """The scalar functions that `mlc.map` applies, at every level.
 
 Each means what PyTorch's function of the same name means; `fma` is `a*b + c`, rounded once,
-`bitcast` reads an fp32 or an fp64 as an integer or the reverse, and `philox` is defined below.
+`bitcast` reads an fp32 or an fp64 as an integer or the reverse, `flushed_exp2` may give 0 for a
+result below the normal range, and `philox` is defined below.
 Floating-point operands may have different types: the function is computed in fp32 (fp64 if an
 operand or the result is) and rounded to the result's type. Other operands have the type of the
 result, and wrap in it.
@@ -41,7 +42,7 @@ FUNCTIONS = {
     **_table("bitwise_left_shift bitwise_right_shift", ScalarFunction(2, "integer", 1)),
     "philox": ScalarFunction(2, "integer", 8),
     **_table("floor ceil round trunc", ScalarFunction(1, "float", 1)),
-    **_table("sqrt rsqrt exp exp2 sigmoid", ScalarFunction(1, "float", 10)),
+    **_table("sqrt rsqrt exp exp2 flushed_exp2 sigmoid", ScalarFunction(1, "float", 10)),
     **_table("log log2 log10 log1p expm1 tanh erf erfc gelu", ScalarFunction(1, "float", 20)),
     **_table("sin cos tan asin acos atan", ScalarFunction(1, "float", 30)),
     **_table("sinh cosh asinh acosh atanh lgamma", ScalarFunction(1, "float", 30)),

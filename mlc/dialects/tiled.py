@@ -52,7 +52,7 @@ class KernelOp(kernel.Kernel):
         super().check()
         check_tile(self)
         for op in self.body.walk():
-            columns = self.tile["k" if isinstance(op.parent_op(), AttentionOp) else "n"]
+            columns = self.tile["k" if isinstance(op.parent_op(), graph.KeyLoop) else "n"]
             shapes = [(m, n) for m in (1, self.tile["m"]) for n in (1, columns)]
             fits = all(type_of(result).shape in shapes for result in op.results)
             require(fits or isinstance(op, StridedOp), f"{op.name} does not give a tile")
@@ -114,13 +114,17 @@ class AttentionOp(kernel.Attention):
     name = "tiled.attention"
 
 
+class ChainOp(kernel.Chain):
+    name = "tiled.chain"
+
+
 def cluster_size(op: kernel.Kernel) -> int:
     """How many blocks, on consecutive tiles along `m`, are launched together."""
     return (op.schedule or {}).get("cluster", 1)
 
 
 def check_tile(op: kernel.Kernel) -> None:
-    names = "mnk" if isinstance(op.anchor, kernel.Matmul | kernel.Attention) else "mn"
+    names = "mnk" if isinstance(op.anchor, kernel.Matmul | graph.KeyLoop) else "mn"
     match op.schedule:
         case {"tile": {**tile}} if sorted(tile, key=str) == sorted(names):
             counts = (
@@ -137,5 +141,6 @@ def check_tile(op: kernel.Kernel) -> None:
 
 
 TILED = Dialect(
-    "tiled", [KernelOp, LoopOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp]
+    "tiled",
+    [KernelOp, LoopOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, ChainOp],
 )

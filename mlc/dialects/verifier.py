@@ -25,18 +25,18 @@ CHILDREN: dict[type[Operation], tuple[type[Operation], ...]] = {
         *(*_SCALAR, *_POSITIONAL, *_IN_FUNCTION),
         *(*graph.GRAPH.operations, *host.HOST.operations),
     ),
-    graph.AttentionOp: (*_SCALAR, core.ReturnOp),
+    **dict.fromkeys((graph.AttentionOp, graph.ChainOp), (*_SCALAR, core.ReturnOp)),
     fused.KernelOp: (
         *(*_FUSED, core.StridedOp, fused.StoreOp),
-        *(fused.ReduceOp, fused.RunReduceOp, fused.MatmulOp, fused.AttentionOp),
+        *(fused.ReduceOp, fused.RunReduceOp, fused.MatmulOp, fused.AttentionOp, fused.ChainOp),
     ),
-    fused.AttentionOp: (*_FUSED, core.ReturnOp),
+    **dict.fromkeys((fused.AttentionOp, fused.ChainOp), (*_FUSED, core.ReturnOp)),
     tiled.KernelOp: (
         *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp),
-        *(tiled.ReduceOp, tiled.RunReduceOp, tiled.MatmulOp, tiled.AttentionOp),
+        *(tiled.ReduceOp, tiled.RunReduceOp, tiled.MatmulOp, tiled.AttentionOp, tiled.ChainOp),
     ),
     tiled.LoopOp: (*_TILED, tiled.StoreOp, core.ReturnOp),
-    tiled.AttentionOp: (*_TILED, core.ReturnOp),
+    **dict.fromkeys((tiled.AttentionOp, tiled.ChainOp), (*_TILED, core.ReturnOp)),
 }
 """The ops that each op's region may hold."""
 
@@ -82,9 +82,9 @@ class _Verifier:
     def visit_block(self, block: Block, outer: set[SSAValue]) -> None:
         defined: set[SSAValue] = {*outer, *block.args}
         match owner := block.parent_op():
-            case graph.AttentionOp():
+            case graph.AttentionOp() | graph.ChainOp():
                 defined = {*block.args}
-            case kernel.Attention():  # A score has another layout than the values around it.
+            case graph.KeyLoop():  # A score has another layout than the values around it.
                 defined = {*block.args, *kernel.kernel_of(owner).body.args}
         for op in block.ops:
             self.visit(op, defined)
@@ -119,7 +119,7 @@ class _Verifier:
 
 def _check_memory_is_loaded(op: Op) -> None:
     """In a kernel, a buffer or a strided window onto one is not a value to compute with."""
-    takes_memory = isinstance(op, core.StridedOp | kernel.Matmul | kernel.Attention)
+    takes_memory = isinstance(op, core.StridedOp | kernel.Matmul | graph.KeyLoop)
     for operand in () if takes_memory else op.operands[isinstance(op, kernel.Access) :]:
         if isinstance(operand.owner, Block | core.StridedOp):
             is_memory = isinstance(operand.owner.parent_op(), kernel.Kernel)
@@ -144,6 +144,6 @@ def _indices(op: Op) -> list[str]:
     if not isinstance(op, kernel.Access | core.IndexOp | core.WithinOp):
         return []
     names = list(kernel.kernel_of(op).extents)
-    if isinstance(parent, kernel.Attention):
+    if isinstance(parent, graph.KeyLoop):
         names[-1:] = ["k"]
     return names + lookups[: len(op.checks)] if isinstance(op, kernel.Access) else names

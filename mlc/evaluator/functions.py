@@ -56,6 +56,8 @@ class _FunctionEvaluator:
             case graph.AssignOp():
                 self.assignments.append((operands[0], operands[1].clone()))
                 return []
+            case graph.KeyLoop():
+                return self.key_loop(op, operands)
             case host.AllocOp():
                 return self.allocate(op.result)
             case host.TemporaryOp():
@@ -101,17 +103,17 @@ class _FunctionEvaluator:
             case graph.ConvolutionOp():
                 steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
                 return torch.convolution(widened(operands[0]), widened(operands[1]), None, *steps)
-            case graph.AttentionOp():
-                q, k, v, *extras = operands
-
-                def modify(scores: Tensor) -> Tensor:
-                    def step(inner: Op) -> Tensor:
-                        return arithmetic.elementwise(inner, self.values, self.sizes)
-
-                    return run_region(op.body, [scores, *extras], self.values, step)[0]
-
-                return arithmetic.attention(op, q, k, v, modify)
         return arithmetic.elementwise(op, self.values, self.names(shape))
+
+    def key_loop(self, op: graph.KeyLoop, operands: list[Tensor]) -> list[Tensor]:
+        def step(inner: Op) -> Tensor:
+            return arithmetic.elementwise(inner, self.values, self.sizes)
+
+        def weigh(scores: list[Tensor]) -> list[Tensor]:
+            return run_region(op.body, [*scores, *operands[op.matrices :]], self.values, step)
+
+        found = arithmetic.key_loop(op, operands[: op.matrices], weigh)
+        return [x.to(torch_dtype(type_of(result).dtype)) for x, result in zip(found, op.results)]
 
     def names(self, shape: Sequence[int]) -> dict[str, Any]:
         return self.sizes | arithmetic.grid(indexing.dim_names(len(shape)), shape)

@@ -72,10 +72,10 @@ class _KernelEvaluator:
             case kernel.Matmul():
                 a, *others = operands
                 return [_padded(arithmetic.product(op, a, b), *self.shape[-2:]) for b in others]
-            case kernel.Attention():
-                q, k, v = operands
-                result = arithmetic.attention(op, q, k, v, lambda scores: self.modify(op, scores))
-                return _padded(result, *self.shape[-2:])
+            case graph.KeyLoop():
+                found = arithmetic.key_loop(op, operands, lambda scores: self.weigh(op, scores))
+                columns = [self.shape[-1] if op.is_whole(x) else 1 for x in op.results]
+                return [_padded(x, self.shape[-2], width) for x, width in zip(found, columns)]
             case tiled.LoopOp():
                 return self.loop(op, operands)
         return arithmetic.elementwise(op, self.values, self.names)
@@ -91,13 +91,12 @@ class _KernelEvaluator:
             raise KernelError(f"@{self.kernel.symbol}: the address {op.offset} leaves its buffer")
         return torch.broadcast_tensors(address, wanted & ~is_outside & (0 not in self.shape))
 
-    def modify(self, op: kernel.Attention, scores: Tensor) -> Tensor:
-        rows, keys = scores.shape[-2:]
-        step = self.tile.get("k", 1)
-        tile = _padded(scores, self.shape[-2], -(-keys // step) * step)
-        self.names["k"] = torch.arange(tile.size(-1))
-        (modified,) = run_region(op.body, [tile], self.values, self.step)
-        return modified.expand_as(tile)[..., :rows, :keys]
+    def weigh(self, op: graph.KeyLoop, scores: list[Tensor]) -> list[Tensor]:
+        (rows, keys), step = scores[0].shape[-2:], self.tile.get("k", 1)
+        tiles = [_padded(x, self.shape[-2], -(-keys // step) * step) for x in scores]
+        self.names["k"] = torch.arange(tiles[0].size(-1))
+        weights = run_region(op.body, tiles, self.values, self.step)
+        return [x.expand_as(tiles[0])[..., :rows, :keys] for x in weights]
 
     def loop(self, op: tiled.LoopOp, carried: list[Tensor]) -> list[Tensor]:
         first = self.names["n"]

@@ -77,7 +77,9 @@ def elementwise(op: Op, values: Values, names: Names) -> Tensor:
     if op.function == "fma":
         a, b, c = (operand.double() for operand in operands)
         return (a * b + c).to(operands[0].dtype).to(dtype)
-    function = _NOT_IN_TORCH.get(op.function) or getattr(torch, op.function)
+    function = _NOT_IN_TORCH.get(op.function) or getattr(
+        torch, op.function.removeprefix("flushed_")
+    )
     return function(*operands).to(dtype)
 
 
@@ -106,20 +108,35 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def attention(
-    op: graph.Attention, q: Tensor, k: Tensor, v: Tensor, modify: Callable[[Tensor], Tensor]
-) -> Tensor:
-    k, v = (widened(x).repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
-    scores = widened(q) @ k.mT * op.scale
-    scores = modify(scores).to(scores.dtype).expand_as(scores)
+Weigh = Callable[[list[Tensor]], list[Tensor]]
+"""Runs the region of a `KeyLoop` on all of its scores."""
+
+
+def key_loop(op: graph.KeyLoop, matrices: Sequence[Tensor], weigh: Weigh) -> list[Tensor]:
+    def spread(scores: list[Tensor]) -> list[Tensor]:
+        return [x.to(scores[0].dtype).expand_as(scores[0]) for x in weigh(scores)]
+
+    wide = [widened(matrix) for matrix in matrices]
+    if isinstance(op, graph.Attention):
+        return _attention(op, wide, spread)[: len(op.results)]
+    assert isinstance(op, graph.Chain)
+    weights = spread([wide[0] @ wide[1].mT, wide[2] @ wide[3].mT])
+    if op.triangle:
+        weights = [x.tril() if op.triangle == "lower" else x.triu() for x in weights]
+    return [x.to(b.dtype).to(x.dtype) @ widened(b) for x, b in zip(weights, matrices[1::2])]
+
+
+def _attention(op: graph.Attention, matrices: list[Tensor], modify: Weigh) -> list[Tensor]:
+    q, k, v = (x.repeat_interleave(matrices[0].size(-3) // x.size(-3), -3) for x in matrices)
+    scores, *factors = modify([q @ k.mT * op.scale])
     if op.causal:
-        scores = scores.masked_fill(
-            ~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf
-        )
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     weights = scores.softmax(-1)
     if op.zero_masked_rows:
         weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
-    return weights @ v
+    top = torch.nn.functional.pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True)
+    shift = top.where(top != -math.inf, 0)
+    return [math.prod(factors, start=weights) @ v, shift, (scores - shift).exp().sum(-1, True)]
 
 
 def run_region(

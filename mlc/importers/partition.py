@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from mlc.importers.aten import LOWERINGS
-from mlc.importers.torch_hooks import ATTENTION, Joint, bytes_of
+from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
+from mlc.importers.torch_hooks import Joint, bytes_of
 
 _aten: Any = torch.ops.aten
 _KEPT = 2.25
@@ -23,7 +24,12 @@ _LAST_RESORT = 1000
 """A factor for what must not be saved if there is any other way."""
 
 _PRODUCTS = {_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm}
-_ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward, ATTENTION.overloadpacket}
+_ANCHORS = {
+    *_PRODUCTS,
+    _aten.convolution,
+    _aten.convolution_backward,
+}
+_ANCHORS |= {attention.overloadpacket for attention in (ATTENTION, FORWARD, BACKWARD)}
 _COPIES = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
 
 

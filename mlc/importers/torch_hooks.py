@@ -14,51 +14,26 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from mlc.importers.attention import SDPA, traced_attention
+
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Any]
 
 _aten: Any = torch.ops.aten
-_SDPA = _aten.scaled_dot_product_attention.default
-
-
-def _eager_attention(*args: Any, **kwargs: Any) -> Tensor:
-    return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-# PyTorch picks an implementation of attention before any backend sees the graph, and some are
-# spelled out as twenty ops. This twin has the same schema, results and strides, but is opaque.
-_library = torch.library.Library("mlc", "DEF")
-_library.define("attention" + str(_SDPA._schema).removeprefix(_SDPA._schema.name))
-_library.impl("attention", _eager_attention, "CompositeExplicitAutograd")
-torch.library.register_fake("mlc::attention", _eager_attention, lib=_library)
-ATTENTION: Any = torch.ops.mlc.attention.default
-
-
-def _traced_attention(*args: Any, **kwargs: Any) -> Tensor:
-    q, dropout = args[0], args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if trains or dropout or q.is_nested:
-        return _eager_attention(*args, **kwargs)
-    for x in tensors[:3]:  # Kernels are built for one width of a head, and one grouping of heads.
-        int(x.size(-1))
-        if kwargs.get("enable_gqa"):
-            int(x.size(-3))
-    return ATTENTION(*args, **kwargs)
 
 
 @contextmanager
 def attention_kept_whole() -> Iterator[None]:
-    """While this is active, tracing records attention as the single op `ATTENTION`."""
-    before = dict(_SDPA.py_kernels)
+    """While this is active, tracing records attention as operators of our own."""
+    before = dict(SDPA.py_kernels)
     for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-        _SDPA.py_kernels[key] = _traced_attention
-    _SDPA._dispatch_cache.clear()
+        SDPA.py_kernels[key] = traced_attention
+    SDPA._dispatch_cache.clear()
     try:
         yield
     finally:
-        _SDPA.py_kernels.clear()
-        _SDPA.py_kernels.update(before)
-        _SDPA._dispatch_cache.clear()
+        SDPA.py_kernels.clear()
+        SDPA.py_kernels.update(before)
+        SDPA._dispatch_cache.clear()
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Target(ABC):
         self.sizes = core.Sizes(module)
 
     @abstractmethod
-    def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.AttentionOp) -> bool:
+    def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.KeyLoop) -> bool:
         """Whether the op can be a kernel's anchor. If not, a vendor library runs it."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
-from mlc.dialects import core, expr, kernel
+from mlc.dialects import core, expr, graph, kernel
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import expressions
@@ -58,8 +58,8 @@ def is_uniform(bound: Bound, axis: str, width: int) -> bool:
 def fits_32_bits(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
     """Whether every index, address and step towards one provably stays below 2**31."""
     extents = definition.extents
-    if isinstance(anchor := definition.anchor, kernel.Attention):
-        extents["k"] = type_of(anchor.operands[1]).shape[-2]
+    if isinstance(anchor := definition.anchor, graph.KeyLoop):
+        extents["k"] = anchor.keys
     values = [expr.product(definition.extents.values()), *extents.values()]
     values += [type_of(buffer).shape[0] for buffer in definition.body.args]
     for op in definition.body.walk():

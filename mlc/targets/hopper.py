@@ -14,7 +14,7 @@ _WIDEST_HEAD = {DType.f16: 256, DType.bf16: 256, DType.f32: 128}
 
 
 class HopperTarget(Target):
-    def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.AttentionOp) -> bool:
+    def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.KeyLoop) -> bool:
         operands = [type_of(operand) for operand in op.operands[:3]]
         dtype = operands[0].dtype
         if self.config.arch != _HOPPER:
@@ -25,16 +25,19 @@ class HopperTarget(Target):
             return dtype.is_half or (dtype is DType.f32 and is_exact)
         if sum(size != 1 for size in op.type.shape[:-2]) > _MOST_BATCH_DIMS:
             return False
-        if isinstance(op, graph.AttentionOp):
+        if isinstance(op, graph.KeyLoop):
             widest, heads = _WIDEST_HEAD.get(dtype, 0), [x.shape[-1] for x in operands]
+            widest *= dtype.is_half or isinstance(op, graph.Attention)
             return all(isinstance(width, int) and 1 < width <= widest for width in heads)
         if dtype is DType.f32:  # The vendor has the kernels for TF32.
             return not self.config.allow_tf32
         return dtype.is_half or dtype is DType.f8
 
 
-def by_anchor(definition: kernel.Kernel, rows: T, matmul: T, attention: T) -> T:
-    """The one of three that handles this kind of kernel."""
+def by_anchor(definition: kernel.Kernel, rows: T, matmul: T, attention: T, chain: T) -> T:
+    """The one of four that handles this kind of kernel."""
     if isinstance(definition.anchor, kernel.Matmul):
         return matmul
+    if isinstance(definition.anchor, kernel.Chain):
+        return chain
     return attention if isinstance(definition.anchor, kernel.Attention) else rows

@@ -28,7 +28,7 @@ class Legalize(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         target = target_of(op)
 
-        def legal(op: Op, build: Builder) -> SSAValue | None:
+        def legal(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
             match op:
                 case graph.MatmulOp() if op.patches:
                     return None
@@ -43,6 +43,8 @@ class Legalize(ModulePass):
                     return vendor_convolution(op, build)
                 case graph.AttentionOp() if not target.has_kernel(op):
                     return vendor_attention(op, build) or _spelled_out_attention(op, build)
+                case graph.ChainOp() if not target.has_kernel(op):
+                    return _spelled_out_chain(op, build)
             return simplified(op, build)
 
         rewrite(op, legal)
@@ -97,7 +99,7 @@ def vendor_convolution(op: graph.ConvolutionOp, build: Builder) -> SSAValue:
 def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
     """Covers the regions that PyTorch's own attention can express: none, or one mask."""
     q, k, v, *masks = op.operands
-    last, arguments = op.modified_score.owner, list(op.body.args)
+    last, arguments = op.returned[0].owner, list(op.body.args)
     if op.has_modifier:
         if not isinstance(last, core.MapOp) or len(masks) != 1 or op.causal:
             return None
@@ -105,7 +107,7 @@ def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
         hides = last.function == "where" and list(last.operands[:2]) == arguments[::-1]
         if not (adds or (hides and constant_of(last.operands[2]) == -math.inf)):
             return None
-    if not op.zero_masked_rows:
+    if not op.zero_masked_rows or len(op.results) > 1 or len(op.returned) > 1:
         return None
     shape = op.type.shape
     rank = len(shape)
@@ -121,8 +123,25 @@ def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
     )
 
 
-def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> SSAValue:
-    q, k, v, *extras = op.operands
+def _inlined(op: graph.KeyLoop, scores: list[SSAValue], build: Builder) -> list[SSAValue]:
+    """What the region returns, for all scores at once."""
+    values = dict[SSAValue, SSAValue](zip(op.body.args, [*scores, *op.extras]))
+    for step in op.steps:
+        result = tensor(step.type.dtype, op.score_shape)
+        copy = type(step)([values[x] for x in step.operands], result, **step.literals)
+        values[step.result] = build.add(copy).result
+    return [build.expand(values[x], op.score_shape) for x in op.returned]
+
+
+def _triangle(value: SSAValue, which: str, fill: float, build: Builder) -> SSAValue:
+    shape = type_of(value).shape
+    *_, m, k = indexing.identity(shape)
+    is_inside = build.map("ge", build.index(m - k if which == "lower" else k - m, shape), 0)
+    return build.map("where", is_inside, value, fill)
+
+
+def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> list[SSAValue]:
+    q, k, v = op.operands[:3]
     dtype, batch = op.type.dtype, op.type.shape[:-2]
 
     def for_each_head(x: SSAValue) -> SSAValue:
@@ -132,24 +151,26 @@ def _spelled_out_attention(op: graph.AttentionOp, build: Builder) -> SSAValue:
         return build.view(x, (*outer, shared, row, column), shape)
 
     scores = build.matmul(q, build.transpose(for_each_head(k)), dtype.widened)
-    shape = type_of(scores).shape
-    values = dict[SSAValue, SSAValue](
-        zip(op.body.args, [build.map("mul", scores, op.scale), *extras])
-    )
-    for step in core.ops_of(op.body):
-        if step.results:
-            result = tensor(step.type.dtype, shape)
-            copy = type(step)([values[x] for x in step.operands], result, **step.literals)
-            values[step.result] = build.add(copy).result
-    scores, last = build.expand(values[op.modified_score], shape), [len(shape) - 1]
-    if op.causal:
-        *_, m, n = indexing.identity(shape)
-        scores = build.map(
-            "where", build.map("ge", build.index(m - n, shape), 0), scores, -math.inf
-        )
+    scores, *factors = _inlined(op, [build.map("mul", scores, op.scale)], build)
+    scores = _triangle(scores, "lower", -math.inf, build) if op.causal else scores
+    last = [len(batch) + 1]
     top = build.reduce("max", scores, last)
-    powers = build.map("exp", build.map("sub", scores, top))
-    weights = build.map("div", powers, build.reduce("sum", powers, last))
+    is_masked = build.map("eq", top, -math.inf)
+    shift = build.map("where", is_masked, 0, top)
+    powers = build.map("exp", build.map("sub", scores, shift))
+    total = build.reduce("sum", powers, last)
+    weights = build.map("div", powers, total)
     if op.zero_masked_rows:
-        weights = build.map("where", build.map("eq", top, -math.inf), 0, weights)
-    return build.matmul(build.cast(weights, dtype), for_each_head(v), dtype)
+        weights = build.map("where", is_masked, 0, weights)
+    weights = build.map("mul", weights, *factors) if factors else weights
+    return [build.matmul(build.cast(weights, dtype), for_each_head(v), dtype), shift, total]
+
+
+def _spelled_out_chain(op: graph.ChainOp, build: Builder) -> list[SSAValue]:
+    lefts, rights, wide = op.operands[:4:2], op.operands[1:4:2], op.type.dtype
+    scores = [build.matmul(a, build.transpose(b), wide) for a, b in zip(lefts, rights)]
+    weights = _inlined(op, scores, build)
+    if op.triangle:
+        weights = [_triangle(x, op.triangle, 0, build) for x in weights]
+    pairs = zip(weights, rights)
+    return [build.matmul(build.cast(x, type_of(b).dtype), b, wide) for x, b in pairs]

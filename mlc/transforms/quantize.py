@@ -74,7 +74,7 @@ class _Quantizer:
     def mixed_bound(self, value: SSAValue, build: Builder) -> SSAValue | None:
         """An attention's result averages its values, so their largest bound holds for every row."""
         attention = through_views(value)[0].owner
-        if not isinstance(attention, graph.AttentionOp):
+        if not isinstance(attention, graph.AttentionOp) or len(attention.returned) > 1:
             return None
         values = through_views(attention.operands[2])[0]
         rows = self.bound(values, values, build) if self.follows_product(values) else None
@@ -133,7 +133,7 @@ def _coarse_gelu(x: SSAValue, build: Builder) -> SSAValue:
     exponent = build.map("fma", size, -0.0279, -0.4875)
     for coefficient in (-1.1414, -1.0):
         exponent = build.map("fma", exponent, size, coefficient)
-    tail = build.map("exp2", exponent)
+    tail = build.map("flushed_exp2", exponent)
     return build.map("fma", build.map("neg", size), tail, build.map("maximum", x, 0))
 
 

@@ -12,8 +12,8 @@ from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 
-Rule = Callable[[Op, Builder], SSAValue | None]
-"""Returns the value that replaces the op's result, or `None` to keep the op."""
+Rule = Callable[[Op, Builder], SSAValue | list[SSAValue] | None]
+"""Returns what replaces the op's results, or `None` to keep the op."""
 
 _PURE = (
     core.ConstantOp,
@@ -26,7 +26,7 @@ _PURE = (
     graph.ReduceOp,
     graph.MatmulOp,
     graph.ConvolutionOp,
-    graph.AttentionOp,
+    graph.KeyLoop,
 )
 
 
@@ -86,7 +86,7 @@ def _rewrite_block(block: Block, rule: Rule) -> None:
     while op is not None:
         assert isinstance(op, Op)
         previous, following = op.prev_op, op.next_op
-        if isinstance(op, graph.AttentionOp):
+        if isinstance(op, graph.KeyLoop):
             _rewrite_block(op.body, rule)
         value = rule(op, Builder(op))
         if value is None and isinstance(op, _PURE) and not op.regions:
@@ -99,7 +99,8 @@ def _rewrite_block(block: Block, rule: Rule) -> None:
         while (last := (made[-1] if made else op).prev_op) is not previous:
             made.append(last)
         if value is not None:
-            op.result.replace_all_uses_with(value)
+            for result, new in zip(op.results, value if isinstance(value, list) else [value]):
+                result.replace_all_uses_with(new)
             _erase_unused(op)
         for new in made:
             _erase_unused(new)
@@ -112,6 +113,6 @@ def _erase_unused(first: Operation) -> None:
     while pending:
         op = pending.pop()
         removable = isinstance(op, (*_PURE, graph.MaterializeOp)) and op.parent is not None
-        if removable and op.results[0].first_use is None:
+        if removable and all(result.first_use is None for result in op.results):
             pending += [x.owner for x in op.operands if isinstance(x.owner, Operation)]
             erase(op)

@@ -29,7 +29,7 @@ class Simplify(ModulePass):
         rewrite(op, simplified)
 
 
-def simplified(op: Op, build: Builder) -> SSAValue | None:
+def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
     if isinstance(op, graph.MaterializeOp):
         return _already_new(op)
     if isinstance(op, core.ConstantOp | core.StridedOp | core.ExternOp):
@@ -37,7 +37,7 @@ def simplified(op: Op, build: Builder) -> SSAValue | None:
     if op.dialect_name() not in ("mlc", "graph") or not op.results:
         return None
     if isinstance(op.result.type, TensorType) and op.type.numel == 0:
-        return build.constant(0, op.type.dtype, op.type.shape)
+        return _zeros(op, build)
     match op:
         case graph.ViewOp():
             return _view(op, build) or scatter_directly(op, build)
@@ -55,9 +55,13 @@ def simplified(op: Op, build: Builder) -> SSAValue | None:
                     return value
         case graph.ReduceOp():
             return _reduce(op, build)
-        case graph.MatmulOp() | graph.AttentionOp() if 0 in type_of(op.operands[1]).shape[-2:-1]:
-            return build.constant(0, op.type.dtype, op.type.shape)
+        case graph.MatmulOp() | graph.KeyLoop() if 0 in type_of(op.operands[1]).shape[-2:-1]:
+            return _zeros(op, build)
     return None
+
+
+def _zeros(op: Op, build: Builder) -> list[SSAValue]:
+    return [build.constant(0, kind.dtype, kind.shape) for kind in map(type_of, op.results)]
 
 
 def constant_of(value: SSAValue) -> float | None:

@@ -8,7 +8,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
-from mlc.dialects import core, expr, fused, indexing, kernel, scalar, tiled
+from mlc.dialects import core, expr, fused, graph, indexing, kernel, scalar, tiled
 from mlc.dialects.builder import Builder, erase
 from mlc.dialects.indexing import Bound, Shape
 from mlc.dialects.literals import expressions
@@ -45,8 +45,8 @@ class _Tiler:
         self.source = source
         self.tile = source.schedule["tile"]
         extents = source.extents
-        if isinstance(anchor := source.anchor, kernel.Attention):
-            extents["k"] = type_of(anchor.operands[1]).shape[-2]
+        if isinstance(anchor := source.anchor, graph.KeyLoop):
+            extents["k"] = anchor.keys
         self.is_reduction = isinstance(anchor, fused.ReduceOp)
         steps = {**self.tile, "m": self.tile["m"] * tiled.cluster_size(source)}
         self.edges = {
@@ -140,12 +140,15 @@ class _Tiler:
             new = tiled.RunReduceOp([terms], result, kind=op.kind)
         elif isinstance(op, fused.MatmulOp):
             new = tiled.MatmulOp(operands, [whole] * len(op.results), **op.literals)
-        elif isinstance(op, fused.AttentionOp):
-            block = Block(arg_types=[tensor(DType.f32, (self.tile["m"], self.tile["k"]))])
-            values[op.body.args[0]] = block.args[0]
+        elif isinstance(op, graph.KeyLoop):
+            scores, rows = (tensor(DType.f32, (self.tile["m"], n)) for n in (self.tile["k"], 1))
+            block = Block(arg_types=[scores] * op.scores)
+            values.update(zip(op.body.args, block.args))
             for inner in core.ops_of(op.body):
                 self.widen(inner, Builder(block), values, "k")
-            new = tiled.AttentionOp(operands, whole, block, **op.literals)
+            kind = tiled.ChainOp if isinstance(op, graph.Chain) else tiled.AttentionOp
+            types = [whole if op.is_whole(result) else rows for result in op.results]
+            new = kind(operands, types, block, **op.literals)
         elif isinstance(op, core.StridedOp | core.ReturnOp):
             new = type(op)(operands, op.result_types, **op.literals)
         else:

@@ -125,7 +125,7 @@ class _VendorCalls:
         loads = [op for op in anchor.body.ops if isinstance(op, fused.LoadOp)]
         masks = [mask for load in loads if (mask := self.loaded(load, scores))]
         element = self.rounded(anchor.result)
-        if element is None or len(masks) < len(loads):
+        if element is None or len(masks) < len(loads) or len(anchor.results) > 1:
             return None
         if any(type_of(mask).dtype not in (DType.i1, self.dtype) for mask in masks):
             return None

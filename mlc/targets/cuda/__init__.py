@@ -8,7 +8,7 @@ from mlc.dialects.kernel import Kernel
 from mlc.dialects.literals import Record
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
-from mlc.targets.cuda import attention, attention_f32, matmul, matmul_costs, rows
+from mlc.targets.cuda import attention, attention_f32, chain, matmul, matmul_costs, rows
 from mlc.targets.cuda.source import KernelFile
 from mlc.targets.hopper import HopperTarget, by_anchor
 
@@ -19,13 +19,13 @@ class CudaTarget(HopperTarget):
     runs_backwards = True
 
     def schedules(self, kernel: fused.KernelOp) -> list[Record]:
-        family = by_anchor(kernel, rows, matmul_costs, _attention(kernel))
+        family = by_anchor(kernel, rows, matmul_costs, _attention(kernel), chain)
         return [
             s.record() for s in family.schedules(kernel, self.sizes, self.config.multiprocessors)
         ]
 
     def emit(self, kernel: tiled.KernelOp) -> KernelSource:
-        family = by_anchor(kernel, rows, matmul, _attention(kernel))
+        family = by_anchor(kernel, rows, matmul, _attention(kernel), chain)
         return family.emit(KernelFile(kernel, self.sizes))
 
     def support_files(self) -> dict[str, str]:

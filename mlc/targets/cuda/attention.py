@@ -12,7 +12,7 @@ from mlc.targets import KernelSource
 from mlc.targets.cuda import spelling, tensor_cores
 from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
-from mlc.targets.cuda.tile_code import WHOLE, Axis, Held
+from mlc.targets.cuda.tile_code import WHOLE, Held
 from mlc.targets.tensor_maps import TensorMap, is_column_major
 
 
@@ -86,7 +86,7 @@ class AttentionModel:
     def candidates(self) -> Iterator[AttentionSchedule]:
         columns = expr.round_up(head_widths(self.kernel)[1], 32)
         # A modifier needs registers of its own.
-        most = 200 - 56 * self.attention.has_modifier
+        most = 200 - 56 * bool(self.attention.steps)
         for rows, keys, cluster, turns in product(
             (64, 128, 192), (128, 96, 64, 32), (1, 2), (True, False)
         ):
@@ -150,22 +150,25 @@ def attention_code(
     code = TensorCoreCode(file)
     maps = code.operands(attention.operands, [tile["m"], box_keys, box_keys])
 
-    scores = file.code(Axis("m", 2, 1, 8), Axis("k", tile["k"] // 8, 2, 8))
+    scores = code.score_code(tile["k"])
     scores.values[attention.body.args[0]] = Held("values", WHOLE)
-    modifier = list(core.ops_of(attention.body))[:-1]
-    result = attention.modified_score if attention.has_modifier else None
-    code.hooks(scores, modifier, "fetch_scores", "modify", result)
+    modified, factors = attention.returned[: attention.has_modifier], attention.returned[1:]
+    functions = {"modify": modified, "find_factors": factors}
+    places = {name: dict(zip(["values"], results)) for name, results in functions.items()}
+    code.hooks(scores, attention.steps, "fetch_scores", places)
     code.epilogue(attention)
     lengths = ", ".join(file.index(type_of(x).shape[-2]) for x in (q, k))
     scale = spelling.constant(attention.scale, DType.f32)
     code.lines.append(
         f"{function}<Schedule>({code.batch_count}, {lengths}, {scale}, "
-        "operand, fetch_scores, modify, fetch, finish);"
+        "operand, fetch_scores, modify, find_factors, fetch, finish);"
     )
     constants: dict[str, Size] = {
         "WIDTH": head_widths(file.kernel)[0],
         "BY_LANES": code.by_lanes,
         "CAUSAL": attention.causal,
+        "HAS_FACTORS": bool(factors),
+        "HAS_STATISTICS": len(attention.results) > 1,
         "ZERO_MASKED_ROWS": attention.zero_masked_rows,
     }
     return code, maps, constants

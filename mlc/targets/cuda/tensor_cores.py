@@ -1,6 +1,6 @@
 """What matmul and attention kernels share: operands for the copy engine, and generated hooks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, tiled
-from mlc.dialects.kernel import Kernel, Load, Matmul, Store, epilogue_of
+from mlc.dialects.kernel import Attention, Kernel, Load, Matmul, Store, epilogue_of
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, pattern
@@ -77,33 +77,45 @@ class TensorCoreCode:
         code = self.file.code(
             _SlabAxis("m", slabs * rows, 1, stride, rows), Axis("n", 1, width, 32)
         )
-        for group, result in enumerate(anchor.results):
-            code.values[result] = Held(f"values[{group}]", WHOLE)
         ops, more = epilogue_of(self.file.kernel), ""
+        for number, result in enumerate(anchor.results):
+            code.values[result] = Held(f"values[{number}]", WHOLE)
         if isinstance(anchor, Matmul):
             by_row = [] if self.by_lanes else row_loads(ops)
             self._fetch(code, by_row, "fetch_rows", "Index batch, Index m0", "by_row")
             ops, more = [op for op in ops if op not in by_row], ", auto& by_row"
-        self.hooks(code, ops, "fetch", "finish", more=more)
+        elif isinstance(anchor, Attention):
+            more = ", auto& statistics"
+            for number, result in enumerate(anchor.results[1:]):
+                code.values[result] = Held(f"statistics[{number}]", (Grain.PER_ELEMENT, Grain.ONE))
+        self.hooks(code, ops, "fetch", {"finish": {}}, more)
+
+    def score_code(self, keys: int) -> TileCode:
+        """For a region, on a thread's two rows and its pairs of keys."""
+        return self.file.code(Axis("m", 2, 1, 8), Axis("k", keys // 8, 2, 8))
 
     def hooks(
         self,
         code: TileCode,
         ops: list[Op],
-        first: str,
-        second: str,
-        result: SSAValue | None = None,
+        fetch: str,
+        functions: dict[str, dict[str, SSAValue]],
         more: str = "",
     ) -> None:
-        """Adds two functions: one that starts the loads of `ops`, and one that does the rest."""
+        """Adds a function that starts the loads of `ops`, and `functions` that do the rest.
+
+        Each of those does its stores, and assigns values to the places that it names.
+        """
         early, corner = early_loads(ops), f"Index batch, Index m0, Index {code.axes[1].name}0"
-        self._fetch(code, early, first, corner, "fetched")
-        with self._function(code, second, f"{corner}, auto& fetched, auto& values{more}"):
-            code.add(op for op in ops if op not in early)
-            if result is not None:
-                code.lines.append(
-                    code.each(WHOLE, f"values[i][j] = {code.element(result, WHOLE)};")
-                )
+        self._fetch(code, early, fetch, corner, "fetched")
+        for name, results in functions.items():
+            with self._function(code, name, f"{corner}, auto& fetched, auto& values{more}"):
+                code.add(op for op in _needed(ops, results.values()) if op not in early)
+                # All are read before any is written, because a value may be one of the places.
+                values = ", ".join(f"float({code.element(x, WHOLE)})" for x in results.values())
+                writes = " ".join(f"{place}[i][j] = found[{n}];" for n, place in enumerate(results))
+                statement = f"{{ float found[] = {{{values}}}; {writes} }}"
+                code.lines += [code.each(WHOLE, statement)] * bool(results)
         self.lines += [*code.lines, ""]
 
     def _fetch(
@@ -126,6 +138,16 @@ class TensorCoreCode:
         parts = self.file.split("batch", self.batch, list(self.batch))
         assignments = ", ".join(f"{name} = {value}" for name, value in parts.items())
         return [f"  const Index {assignments};"] if parts else []
+
+
+def _needed(ops: list[Op], results: Iterable[SSAValue]) -> list[Op]:
+    """The stores, and what they and `results` are computed from."""
+    wanted, found = set(results), []
+    for op in reversed(ops):
+        if not op.results or not wanted.isdisjoint(op.results):
+            wanted.update(op.operands)
+            found.append(op)
+    return found[::-1]
 
 
 def early_loads(ops: list[Op]) -> list[tiled.LoadOp]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mlc.dialects import graph
 from mlc.dialects import kernel as dialect
 from mlc.dialects.kernel import Kernel
 from mlc.targets.analysis import next_power_of_two
@@ -16,8 +17,8 @@ class TritonSchedule(TileSchedule):
     """Persistent blocks, which take a matmul's tiles in turn. With 0, each tile has its own."""
 
     def faults(self, kernel: Kernel) -> dict[str, bool]:
-        has_dot = isinstance(kernel.anchor, dialect.Matmul | dialect.Attention)
-        free = "n" if isinstance(kernel.anchor, dialect.Attention) else None
+        has_dot = isinstance(kernel.anchor, dialect.Matmul | graph.KeyLoop)
+        free = "n" if isinstance(kernel.anchor, graph.KeyLoop) else None
         sizes = [self.warps, *(size for name, size in self.tile.items() if name != free)]
         return {
             "warps and tile sizes must be powers of two": any(

@@ -14,7 +14,13 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"} | _COMPARISONS
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _ON_BOOLEANS = {"add": "|", "mul": "&", "maximum": "|", "minimum": "&"}
-_RENAMED = {"where": "tl.where", "abs": "tl.abs", "fma": "tl.fma", "round": "libdevice.rint"}
+_RENAMED = {
+    "where": "tl.where",
+    "abs": "tl.abs",
+    "fma": "tl.fma",
+    "flushed_exp2": "tl.exp2",
+    "round": "libdevice.rint",
+}
 _IN_PRELUDE = {"maximum", "minimum", "floor_divide", "remainder", "fmod", "pow", "sqrt", "div"}
 _IN_PRELUDE |= {"sigmoid", "gelu", "philox", "bitwise_left_shift", "bitwise_right_shift"}
 

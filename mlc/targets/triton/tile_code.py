@@ -6,8 +6,9 @@ from itertools import count
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, indexing, kernel, tiled
+from mlc.dialects import core, expr, graph, indexing, kernel, tiled
 from mlc.dialects.expr import Size
+from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import format_literal
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
@@ -127,13 +128,13 @@ class TileCode:
 
     def _access(self, op: kernel.Access, tiles: Sequence[SSAValue]) -> tuple[str, str]:
         """The pointers, and the keyword for their mask."""
-        tests = spelling.conditions(op.guards)
-        if (
-            self.kernel.reduces_runs
-            and not op.results
-            and pattern(op.offset, "n", kernel.RUN) is Pattern.UNIFORM
-        ):
-            tests.append(f"(n % {kernel.RUN} == 0)")  # The whole run holds one value.
+        guards, is_product = (
+            op.guards,
+            isinstance(self.kernel.anchor, kernel.Matmul | graph.KeyLoop),
+        )
+        if is_product and not op.results and pattern(op.offset, "n", kernel.RUN) is Pattern.UNIFORM:
+            guards += (Bound(expr.symbol("n") % kernel.RUN, 1),)  # The whole run holds one value.
+        tests = spelling.conditions(guards)
         for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
             wanted = " & ".join(tests) or "True"
             self.lines.append(
@@ -142,7 +143,7 @@ class TileCode:
             self.lines.append(f"i{number} = {self.names[lookup]}.to({self.index_type})")
             tests = ["ok"]
         addressed = expr.symbols(op.offset)
-        used = addressed | {name for bound in op.guards for name in expr.symbols(bound.value)}
+        used = addressed | {name for bound in guards for name in expr.symbols(bound.value)}
         if isinstance(op, kernel.Store) and op.combine:  # Every element counts, alike or not.
             used = {"m", self.columns}
         own = (

@@ -112,7 +112,7 @@ def _describe(definition: fused.KernelOp) -> str:
     words: list[str] = []
     for op in definition.body.ops:
         match op:
-            case kernel.Matmul() | kernel.Attention():
+            case kernel.Matmul() | graph.KeyLoop():
                 words.append(op.name.removeprefix("fused."))
             case fused.ReduceOp() | fused.RunReduceOp():
                 words.append(op.kind)

@@ -52,8 +52,9 @@ class KernelBuilder:
                 continue
             if node not in group.anchors:
                 scope.members[node.op.result] = scope.compute(node.op, node.index, ())
-            if node.op.result in needed:
-                self._store(node, scope)
+            for result in node.op.results:
+                if result in needed:
+                    self._store(result, node.index_of(result), scope)
         domain = [Bound(expr.symbol(name), extent) for name, extent in zip(names, extents)]
         for op in reversed(list(self.block.ops)):
             if isinstance(op, core.ConstantOp) and op.result.first_use is None:
@@ -74,9 +75,8 @@ class KernelBuilder:
         argument.name_hint = name
         return argument
 
-    def _store(self, node: Node, scope: "_Scope") -> None:
-        result = node.op.result
-        value, address = scope.members[result], self.nodes.places[result].address(node.result_index)
+    def _store(self, result: SSAValue, index: Index, scope: "_Scope") -> None:
+        value, address = scope.members[result], self.nodes.places[result].address(index)
         key = (value, address, self.nodes.buffer_type(result).span)
         if any(isinstance(op, graph.ScatterOp) and op.source is result for op in users(result)):
             key = (result, *key[1:])  # It is about to be overwritten, so it shares with nothing.
@@ -115,26 +115,28 @@ class KernelBuilder:
     def _add_anchors(self, anchors: list[Node], scope: "_Scope") -> None:
         first = anchors[0].op
         scope.build.location = first.location
-        accumulators = [tensor(DType.f32)] * len(anchors)
-        if isinstance(first, graph.AttentionOp):
-            windows = [self._window(x, scope) for x in first.operands[:3]]
-            op = fused.AttentionOp(windows, accumulators, self._modifier(first), **first.literals)
+        results = [result for node in anchors for result in node.op.results]
+        accumulators = [tensor(DType.f32)] * len(results)
+        if isinstance(first, graph.KeyLoop):
+            windows = [self._window(x, scope) for x in first.operands[: first.matrices]]
+            kind = fused.ChainOp if isinstance(first, graph.Chain) else fused.AttentionOp
+            op = kind(windows, accumulators, self._region(first), **first.literals)
         else:
             operands = [first.operands[0], *(node.op.operands[1] for node in anchors)]
             op = fused.MatmulOp(
                 [self._window(x, scope) for x in operands], accumulators, **first.literals
             )
-        for node, result in zip(anchors, scope.build.add(op).results):
-            scope.members[node.op.result] = scope.build.cast(result, node.op.type.dtype)
+        for result, found in zip(results, scope.build.add(op).results):
+            scope.members[result] = scope.build.cast(found, type_of(result).dtype)
 
-    def _modifier(self, attention: graph.AttentionOp) -> Block:
-        block = Block(arg_types=[tensor(DType.f32)])
+    def _region(self, loop: graph.KeyLoop) -> Block:
+        block = Block(arg_types=[tensor(DType.f32)] * loop.scores)
         scope = _Scope(self, block)
-        scope.build.location = attention.location
-        key = expr.index("k", type_of(attention.operands[1]).shape[-2])
-        extras = [scope.value(*x) for x in operands_at(attention, (*self.point[:-1], key))]
-        values: dict[SSAValue, SSAValue] = dict(zip(attention.body.args, [block.args[0], *extras]))
-        for op in attention.body.ops:
+        scope.build.location = loop.location
+        point = (*self.point[:-1], expr.index("k", loop.keys))
+        extras = [scope.value(*x) for x in operands_at(loop, point)]
+        values: dict[SSAValue, SSAValue] = dict(zip(loop.body.args, [*block.args, *extras]))
+        for op in loop.body.ops:
             block.add_op(op.clone(values))
         return block
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, graph, scalar
+from mlc.dialects import core, expr, graph, scalar
 from mlc.dialects.builder import users
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
@@ -23,7 +23,7 @@ _MOST_INLINED = 128
 _ALWAYS_STORED = (
     graph.ReduceOp,
     graph.MatmulOp,
-    graph.AttentionOp,
+    graph.KeyLoop,
     graph.ScatterOp,
     graph.MaterializeOp,
 )
@@ -42,7 +42,7 @@ class _Recipe:
 
 def stored_values(ops: Sequence[Op], sizes: core.Sizes) -> set[SSAValue]:
     """The values to compute once. One that only its own kernel uses never reaches memory."""
-    stored = {op.result for op in ops if isinstance(op, _ALWAYS_STORED)}
+    stored = {x for op in ops if isinstance(op, _ALWAYS_STORED) for x in op.results}
     addressed = {through_views(x)[0] for op in ops for x in _addressed_operands(op)}
     recipes: dict[SSAValue, _Recipe] = {}
     for op in ops:
@@ -66,8 +66,10 @@ def stored_values(ops: Sequence[Op], sizes: core.Sizes) -> set[SSAValue]:
 def _addressed_operands(op: Op) -> Sequence[SSAValue]:
     """The operands that must be in memory."""
     match op:
-        case graph.MatmulOp() | graph.AttentionOp() | core.ExternOp():
-            return op.operands[:3] if isinstance(op, graph.AttentionOp) else op.operands
+        case graph.KeyLoop():
+            return op.operands[: op.matrices]
+        case graph.MatmulOp() | core.ExternOp():
+            return op.operands
         case graph.GatherOp():
             return [op.source]
     return []
@@ -107,9 +109,8 @@ def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:
     for user in users(value):
         if isinstance(user, graph.ViewOp):
             found += _demands(user.result, sizes)
-        elif isinstance(user, graph.AttentionOp):
-            keys = type_of(user.operands[1]).shape[-2]
-            found.append(sizes.hint(user.type.numel // user.type.shape[-1] * keys))
+        elif isinstance(user, graph.KeyLoop):
+            found.append(sizes.hint(expr.product(user.score_shape)))
         else:
             found.append(
                 sizes.hint(type_of(user.result if isinstance(user, core.MapOp) else value).numel)

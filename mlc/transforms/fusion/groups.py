@@ -34,7 +34,7 @@ class Group:
     columns: Size | None
     """The length of the rows that it reduces: `p` is `row*columns + column`."""
     anchors: list[Node]
-    """Its matmuls, or its attention."""
+    """Its matmuls, or its loop over keys."""
     is_closed: bool
     buffers: set[SSAValue]
     inputs: dict[Group, list[tuple[Node, Read]]] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class _Grouper:
             position=node.number,
             size=expr.product(node.domain),
             columns=None if reduced is None else expr.product(node.domain[d] for d in reduced),
-            anchors=[node] if isinstance(op, graph.MatmulOp | graph.AttentionOp) else [],
+            anchors=[node] if isinstance(op, graph.MatmulOp | graph.KeyLoop) else [],
             is_closed=isinstance(op, core.ExternOp | graph.AssignOp) or "combine" in op.properties,
             buffers={*op.results, *(read.value for read in node.reads)},
         )
@@ -144,7 +144,7 @@ class _Grouper:
             if index is None:
                 return
             shape = type_of(value).shape
-            written = indexing.flatten(self.producers[value].result_index, shape)
+            written = indexing.flatten(self.producers[value].index_of(value), shape)
             links.append((written, indexing.flatten(indexing.compose(index, reader.index), shape)))
         value = second.inputs[first][0][1].value
         count = type_of(value).numel

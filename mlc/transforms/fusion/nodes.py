@@ -55,10 +55,8 @@ class Node:
     index: Index = ()
     """The element of the domain that position `p` of its kernel computes."""
 
-    @property
-    def result_index(self) -> Index:
-        dims = self.op.dims if isinstance(self.op, graph.ReduceOp) else ()
-        return tuple(0 if dim in dims else i for dim, i in enumerate(self.index))
+    def index_of(self, result: SSAValue) -> Index:
+        return indexing.broadcast(self.index, type_of(result).shape)
 
 
 def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound, ...]]]:
@@ -80,7 +78,7 @@ def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound
             return parts
     # The first operand of these is addressed, or written, and not simply read.
     skipped = isinstance(op, graph.GatherOp | graph.ScatterOp | graph.AssignOp)
-    operands = op.operands[3:] if isinstance(op, graph.AttentionOp) else op.operands[skipped:]
+    operands = op.extras if isinstance(op, graph.KeyLoop) else op.operands[skipped:]
     return [(x, indexing.broadcast(index, type_of(x).shape), ()) for x in operands]
 
 
@@ -151,7 +149,7 @@ class Nodes:
     def _add(self, op: Op) -> None:
         reads: list[Read] = []
         domain = op.type.shape if op.results else ()
-        if isinstance(op, core.ExternOp | graph.MatmulOp | graph.AttentionOp):
+        if isinstance(op, core.ExternOp | graph.MatmulOp | graph.KeyLoop):
             reads = [Read(self._operand_window(op, i).root, None) for i in _window_operands(op)]
         elif isinstance(op, graph.ScatterOp | graph.AssignOp):
             domain = type_of(op.operands[1]).shape
@@ -160,9 +158,8 @@ class Nodes:
             reads = [Read(op.operands[0], None)]
         elif isinstance(op, graph.ReduceOp):
             domain = type_of(op.operands[0]).shape
-        if isinstance(op, graph.AttentionOp):
-            scores = (*domain[:-1], type_of(op.operands[1]).shape[-2])
-            reads += [Read(read.value, None) for read in self._reads(op, scores)]
+        if isinstance(op, graph.KeyLoop):
+            reads += [Read(read.value, None) for read in self._reads(op, op.score_shape)]
         elif not isinstance(op, core.ExternOp | graph.MatmulOp):
             reads += self._reads(op, domain)
         node = Node(op, len(self.nodes), domain, reads)
@@ -179,7 +176,7 @@ class Nodes:
             elif isinstance(op, graph.ScatterOp):
                 strides = self.places[op.source].strides
             else:
-                strides = indexing.dense_strides(op.type.shape, node.order)
+                strides = indexing.dense_strides(type_of(result).shape, node.order)
             self.places[result] = Place(result, strides)
 
     def _is_needless(self, copy: graph.MaterializeOp) -> bool:
@@ -249,7 +246,7 @@ class Nodes:
 
     def _guarded_addresses(self, op: Op, index: Index) -> list[Size]:
         """For a node that reads only through padding, as a pooling does."""
-        while not isinstance(op, core.ExternOp | graph.MatmulOp | graph.AttentionOp):
+        while not isinstance(op, core.ExternOp | graph.MatmulOp | graph.KeyLoop):
             operands = operands_at(op, index)
             if not operands:
                 break
@@ -305,7 +302,7 @@ class Nodes:
 
 
 def _window_operands(op: Op) -> range:
-    return range(3 if isinstance(op, graph.AttentionOp) else len(op.operands))
+    return range(op.matrices if isinstance(op, graph.KeyLoop) else len(op.operands))
 
 
 def _breadth(steps: list[int]) -> int:

@@ -70,3 +70,13 @@ mlc.func @main(
 // CHECK-NEXT:   %tops = fused.call @lookup(%rows, %table) : f32[4]
 // CHECK-NEXT:   mlc.return %tops
 // CHECK-NEXT: }
+
+fused.kernel @chained(%x: f16[4096]) -> (%out: f32[4096])
+    over [b0 < 1, m < 64, n < 64] {
+  %a = mlc.strided %x : f16[1, 64, 64]
+  %sums = fused.chain %a, %a, %a, %a : f32 (%s: f32, %t: f32) {
+    mlc.return %t
+  }
+  fused.store %out[64*m + n] = %sums
+}
+// CHECK:      %sums = fused.chain %a, %a, %a, %a : f32 (%s: f32, %t: f32) {

@@ -67,3 +67,12 @@ mlc.func @products(
 // CHECK-NEXT:   }
 // CHECK-NEXT:   mlc.return %product, %features, %mixed
 // CHECK-NEXT: }
+
+mlc.func @chained(%a: f16[2, 8, 16], %b: f16[2, 4, 16], %keep: f32[4]) {
+  %sums = graph.chain %a, %b, %a, %b with(%keep) triangle "lower" : f32[2, 8, 16] (%s: f32, %t: f32, %kept: f32) {
+    %weight = mlc.map fma(%s, %t, %kept) : f32
+    mlc.return %weight
+  }
+  mlc.return %sums
+}
+// CHECK:      %sums = graph.chain %a, %b, %a, %b with(%keep) triangle "lower" : f32[2, 8, 16] (%s: f32, %t: f32, %kept: f32) {

@@ -61,3 +61,13 @@ tiled.kernel @attend(%x: f16[16384], %bias: f16[128]) -> (%out: f32[16384])
 // CHECK-NEXT:   }
 // CHECK-NEXT:   tiled.store %out[8192*b0 + 64*m + n] = %y
 // CHECK-NEXT: }
+
+tiled.kernel @chained(%x: f16[4096]) -> (%out: f32[4096])
+    over [b0 < 1, m < 64, n < 64] schedule {tile = {m = 64, n = 64, k = 32}} {
+  %a = mlc.strided %x : f16[1, 64, 64]
+  %sums = tiled.chain %a, %a, %a, %a : f32[64, 64] (%s: f32[64, 32], %t: f32[64, 32]) {
+    mlc.return %t
+  }
+  tiled.store %out[64*m + n] = %sums
+}
+// CHECK:      %sums = tiled.chain %a, %a, %a, %a : f32[64, 64] (%s: f32[64, 32], %t: f32[64, 32]) {

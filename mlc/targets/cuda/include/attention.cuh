@@ -58,14 +58,31 @@ template <bool IN_LOG2> struct Softmax {
     UNROLL for (int mask = 1; mask <= 2; ++mask) value += bit_cast<float>(shuffle_xor(bit_cast<u32>(value), mask));
     return value;
   }
+
+  // Each row's shift and total, for the rows that a thread has in the epilogue.
+  template <class S, bool INTERLEAVED> DEVICE void find_statistics(float (&found)[2][S::BY_LANES ? 16 : 2][1]) const {
+    if constexpr (S::HAS_STATISTICS) EACH(2, 2) {
+      float value = i ? total(j) : shift(j) * (IN_LOG2 ? 1 / LOG2_E : 1);
+      if constexpr (!S::BY_LANES) found[i][j][0] = value;
+      else UNROLL for (int source = 0; source < 8; ++source)
+        found[i][8 * j + row_of<INTERLEAVED>(source)][0] = bit_cast<float>(shuffle(bit_cast<u32>(value), 4 * source));
+    }
+  }
 };
+
+// Multiplies weights by what `find(factors)` gives.
+template <int COUNT, class Find> DEVICE void apply_factors(float (&weights)[COUNT], Find find) {
+  float factors[2][COUNT / 2];
+  find(factors);
+  EACH(2, COUNT / 2) weights[j / 2 * 4 + 2 * i + j % 2] *= factors[i][j];
+}
 
 // `operand(which, batch)` gives q (0), k (1) or v (2) as a Matrix. `fetch_scores(batch, m, k)` and
 // `modify(batch, m, k, fetched, scores)` are the score modifier, on rows m and m + 8 and on pairs
-// of keys 8 apart.
-template <class S, class Operand, class FetchScores, class Modify, class Fetch, class Finish>
+// of keys 8 apart. `find_factors` is called in the same way.
+template <class S, class Operand, class FetchScores, class Modify, class Factors, class Fetch, class Finish>
 DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand operand,
-                      FetchScores fetch_scores, Modify modify, Fetch fetch, Finish finish) {
+                      FetchScores fetch_scores, Modify modify, Factors find_factors, Fetch fetch, Finish finish) {
   using T = typename S::T;
   constexpr int ROWS = 64 * S::CONSUMERS, KEYS = S::KEYS;
   constexpr int Q_BLOCKS = ceil_div(S::WIDTH, 64), V_BLOCKS = ceil_div(S::VALUE_WIDTH, 64);
@@ -83,6 +100,7 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
   auto corner = [&](u32 tile) INLINE {
     if (S::BACKWARDS && !S::CAUSAL) tile = tiles - 1 - tile;
     // Causal tiles differ in length, so the longest go first.
+    if (S::CAUSAL) tile = balanced(tile, stride, tiles);
     u32 m = (S::CAUSAL ? down - 1 - tile / batches : tile % down) * ROWS * S::CLUSTER;
     u32 seen = S::CAUSAL && m + ROWS * S::CLUSTER < keys ? m + ROWS * S::CLUSTER : keys;
     return Corner{S::CAUSAL ? tile % batches : tile / down, m + part * ROWS, (seen + KEYS - 1) / KEYS};
@@ -157,14 +175,17 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
 
       auto weigh = [&](u32 step, bool is_first) INLINE {
         u32 first_key = step * KEYS;
+        auto fetch_next = [&]() INLINE {
+          if (step + 1 < at.steps) fetched = fetch_scores(at.batch, row, first_key + KEYS + column);
+          else if (tile + stride < tiles) fetched = fetch_first_scores(tile + stride);
+        };
         pin(scores);
         if constexpr (S::MODIFIED) {
           float values[2][KEYS / 4];
           EACH(2, KEYS / 4) values[i][j] = scores[j / 2 * 4 + 2 * i + j % 2] * scale;
           modify(at.batch, row, first_key + column, fetched, values);
           EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = values[i][j];
-          if (step + 1 < at.steps) fetched = fetch_scores(at.batch, row, first_key + KEYS + column);
-          else if (tile + stride < tiles) fetched = fetch_first_scores(tile + stride);
+          if (!S::HAS_FACTORS) fetch_next();
         }
         if (first_key + KEYS > keys || (S::CAUSAL && first_key + KEYS > own_rows + 1)) {
           EACH(2, KEYS / 4) {
@@ -173,6 +194,10 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
           }
         }
         softmax.update(scores, scale * LOG2_E, is_first);
+        if constexpr (S::HAS_FACTORS) {
+          apply_factors(scores, [&](auto& factors) INLINE { find_factors(at.batch, row, first_key + column, fetched, factors); });
+          fetch_next();
+        }
       };
 
       auto pack_weights = [&]() INLINE {
@@ -211,9 +236,11 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       auto v = next;
       start_output(v.slot());
 
+      float statistics[2][S::BY_LANES ? 16 : 2][1];
+      softmax.template find_statistics<S, false>(statistics);
       auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH, false, S::BY_LANES>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
-          [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
+          [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, statistics); },
           own_rows, 0);
       epilogue.start();
       float inverse[2];

@@ -12,9 +12,9 @@
 namespace mlc {
 
 // The arguments are those of `attention`.
-template <class S, class Operand, class FetchScores, class Modify, class Fetch, class Finish>
+template <class S, class Operand, class FetchScores, class Modify, class Factors, class Fetch, class Finish>
 DEVICE void attention_f32(u32 batches, u32 queries, u32 keys, float scale, Operand operand,
-                          FetchScores fetch_scores, Modify modify, Fetch fetch, Finish finish) {
+                          FetchScores fetch_scores, Modify modify, Factors find_factors, Fetch fetch, Finish finish) {
   constexpr int ROWS = 64 * S::CONSUMERS, KEYS = 64;
   constexpr int K_PANELS = ceil_div(S::WIDTH, 64), V_PANELS = ceil_div(S::COLUMNS, 64);
   constexpr int V_WIDTH = S::COLUMNS / V_PANELS;
@@ -137,6 +137,8 @@ DEVICE void attention_f32(u32 batches, u32 queries, u32 keys, float scale, Opera
         }
         EACH(2, KEYS / 4) scores[j / 2 * 4 + 2 * i + j % 2] = values[i][j];
         softmax.update(scores, 1);
+        if constexpr (S::HAS_FACTORS)
+          apply_factors(scores, [&](auto& factors) INLINE { find_factors(at.batch, row, first_key + column, fetched, factors); });
 
         UNROLL for (int panel = 0; panel < V_PANELS; ++panel) {
           PieceProducts<V_WIDTH, true, Plane::BYTES> weighted;
@@ -148,9 +150,11 @@ DEVICE void attention_f32(u32 batches, u32 queries, u32 keys, float scale, Opera
         }
       }
 
+      float statistics[2][S::BY_LANES ? 16 : 2][1];
+      softmax.template find_statistics<S, true>(statistics);
       auto epilogue = make_epilogue<1, 1, S::COLUMNS, true, S::BY_LANES>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
-          [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
+          [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, statistics); },
           at.m + 64 * consumer, at.n);
       epilogue.start();
       UNROLL for (int row = 0; row < 2; ++row) {

@@ -7,9 +7,11 @@ namespace mlc {
 
 // Of a warpgroup's 64 rows, a thread has this one and the one 8 further on. Where it loads the left
 // operand by itself, taking the even rows first keeps it clear of bank conflicts.
+template <bool INTERLEAVED> DEVICE u32 row_of(u32 quad) { return INTERLEAVED ? quad % 4 * 2 + quad / 4 : quad; }
+
 template <bool INTERLEAVED = false> DEVICE u32 first_row() {
-  u32 thread = thread_index() % 128, row = thread % 32 / 4;
-  return thread / 32 * 16 + (INTERLEAVED ? row % 4 * 2 + row / 4 : row);
+  u32 thread = thread_index() % 128;
+  return thread / 32 * 16 + row_of<INTERLEAVED>(thread % 32 / 4);
 }
 
 // Runs a generated epilogue over a warpgroup's accumulators: SLABS of 64 rows, each holding GROUPS
@@ -77,7 +79,7 @@ struct Epilogue {
     u32 lane = thread_index() % 32;
     if constexpr (BY_LANES) {
       UNROLL for (int source = 0; source < 8; ++source) {
-        int row = INTERLEAVED ? source % 4 * 2 + source / 4 : source;
+        int row = row_of<INTERLEAVED>(source);
         float a, b, c, d;
         load_shared4(place + lane / 8 * 512 + (4 * source + lane % 8 / 2 ^ lane / 8) * 16, a, b, c, d);
         v[row][0] = lane % 2 ? b : a, v[row + 8][0] = lane % 2 ? d : c;

@@ -96,6 +96,12 @@ template <class T, int N> DEVICE void pin(T (&values)[N]) {
   UNROLL for (T& value : values) pin(value);
 }
 
+// For tiles that are sorted by length: every other round of `stride` goes out in reverse.
+DEVICE u32 balanced(u32 tile, u32 stride, u32 count) {
+  u32 round = tile / stride, end = (round + 1) * stride;
+  return round % 2 && end <= count ? end - 1 - tile % stride : tile;
+}
+
 // Lets COUNT consumers use the tensor cores one after another, round and round. It takes the named
 // barriers from 4 on.
 template <int COUNT> struct Turns {

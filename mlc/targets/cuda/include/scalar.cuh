@@ -89,6 +89,9 @@ template <class T> DEVICE T power(T base, T exponent) {
   }
 }
 
+DEVICE float flushed_exp2(float x) { return approximate_exp2(x); }
+DEVICE double flushed_exp2(double x) { return exp2(x); }
+
 DEVICE float sigmoid(float x) { return approximate_reciprocal(1 + exp(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 

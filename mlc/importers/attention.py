@@ -1,0 +1,194 @@
+"""The operators that attention is traced as, so that it reaches the importer whole.
+
+PyTorch picks an implementation before any backend sees the graph, and some are spelled out as
+twenty ops. These operators are opaque, and their results have eager's strides.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
+from mlc.importers.random import RANDOM, new_seed
+
+SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
+
+_MOST_SPELLED_OUT_KEYS = 1024
+"""Without a kernel for them, gradients store all scores. Past this, the vendor's kernels run."""
+
+
+def eager_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def drop_threshold(rate: float) -> int:
+    """A weight is dropped if its 16 random bits are below this."""
+    return round(rate * 2**16)
+
+
+def keep_factor(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _wide(x: Tensor, heads: int | None = None) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.repeat_interleave(heads // x.size(-3), -3) if heads else x
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = _wide(q) @ _wide(k, q.size(-3)).mT * scale
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+    return (
+        scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
+        if causal
+        else scores
+    )
+
+
+def _dropped(weights: Tensor, seed: Tensor | None, rate: float) -> Tensor:
+    """Two queries and two keys share a call of Philox, which suits kernels that walk either way."""
+    if seed is None:
+        return weights
+    *batch, queries, keys = weights.shape
+    squares = [*batch, (queries + 1) // 2, (keys + 1) // 2]
+    bits = RANDOM(seed, [*squares, 4], 16).view(*squares, 2, 2).transpose(-3, -2)
+    bits = bits.flatten(-2).flatten(-3, -2)[..., :queries, :keys]
+    return weights * (bits >= drop_threshold(rate)) * keep_factor(rate)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: Any) -> Any:
+    """The result, and for each row a `shift` and an `offset`: see `_weights`."""
+    rate, causal, scale = options
+    scores = _scores(q, k, mask, causal, scale)
+    shift = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+    total = (scores - shift).exp().sum(-1, keepdim=True)
+    offset = torch.where(total == 0, -math.inf, -total.log2())
+    if not is_additive(mask):
+        shift, offset = torch.zeros_like(shift), offset - shift * math.log2(math.e)
+    mixed = _dropped(_weights(scores, shift, offset), seed, rate) @ _wide(v, q.size(-3))
+    return mixed.to(q.dtype), shift, offset
+
+
+def is_additive(mask: Tensor | None) -> bool:
+    """Such a mask may be huge, and must then cancel against the shift before anything is added."""
+    return mask is not None and mask.dtype is not torch.bool
+
+
+def _weights(scores: Tensor, shift: Tensor | None, offset: Tensor) -> Tensor:
+    return ((scores if shift is None else scores - shift) * math.log2(math.e) + offset).exp2()
+
+
+def _score_gradient(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> list[Tensor]:
+    """With the weights that multiplied the values."""
+    mask, seed, result, shift, offset, rate, causal, scale = args
+    weights = _weights(_scores(q, k, mask, causal, scale), shift, offset)
+    along = (_wide(grad) * result).sum(-1, keepdim=True)
+    spread = _dropped(_wide(grad) @ _wide(v, q.size(-3)).mT, seed, rate)
+    return [weights * (spread - along), _dropped(weights, seed, rate)]
+
+
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Any:
+    scores, weights = _score_gradient(grad, q, k, v, *args)
+    scores = scores * args[-1]
+    by_head = scores @ _wide(k, q.size(-3)), scores.mT @ _wide(q), weights.mT @ _wide(grad)
+    return tuple(
+        torch.empty_like(x).copy_(found.unflatten(-3, (x.size(-3), -1)).sum(-3))
+        for x, found in zip((q, k, v), by_head)
+    )
+
+
+def _forward_types(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: Any, *options: Any) -> Any:
+    rate, causal, scale = options
+    grouped = bool(q.size(-3) != k.size(-3))
+    like = eager_attention(q, k, v, mask, rate, causal, scale=scale, enable_gqa=grouped)
+    rows = (_wide(q).new_empty((*q.shape[:-1], 1)) for _ in range(2))
+    return q.new_empty_strided(like.shape, like.stride()), *rows
+
+
+def _define(name: str, schema: str, function: Any, types: Any) -> Any:
+    _library.define(name + schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mlc::{name}", types, lib=_library)
+    return getattr(torch.ops.mlc, name).default
+
+
+_library = torch.library.Library("mlc", "FRAGMENT")
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed"
+_OPTIONS = "float rate, bool causal, float scale) -> (Tensor, Tensor, Tensor)"
+ATTENTION = _define(
+    "attention", str(SDPA._schema).removeprefix(SDPA._schema.name), eager_attention, eager_attention
+)
+FORWARD = _define("attention_forward", f"({_INPUTS}, {_OPTIONS}", _forward, _forward_types)
+BACKWARD = _define(
+    "attention_backward",
+    f"(Tensor grad, {_INPUTS}, Tensor result, Tensor? shift, Tensor offset, {_OPTIONS}",
+    _backward,
+    lambda _, *args: tuple(map(torch.empty_like, args[:3])),
+)
+
+
+class _Trained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any) -> Tensor:
+        seed = new_seed(q.device) if options[0] else None
+        result, shift, offset = FORWARD(q, k, v, mask, seed, *options)
+        ctx.save_for_backward(
+            q, k, v, mask, seed, result, shift if is_additive(mask) else None, offset
+        )
+        ctx.options = options
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        arguments = (grads[0], *ctx.saved_tensors, *ctx.options)
+        mask, of_mask = arguments[4], None
+        if ctx.needs_input_grad[3]:
+            of_mask = _score_gradient(*arguments)[0].sum_to_size(mask.shape).to(mask.dtype)
+        return *BACKWARD(*arguments), of_mask, None, None, None
+
+
+def traced_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Stands in for `scaled_dot_product_attention` while a graph is traced."""
+    q, k, v, mask = args = (query, key, value, attn_mask)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    if q.is_nested:
+        return eager_attention(*args, dropout_p, is_causal, **options)
+    for x in (q, k, v):  # Kernels are built for one width of a head, and one grouping of heads.
+        int(x.size(-1))
+        if enable_gqa:
+            int(x.size(-3))
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args)
+    if not (trains or dropout_p):
+        return ATTENTION(*args, dropout_p, is_causal, **options)
+    if not _is_regular(q, k, v, enable_gqa) or _needs_vendor(q, k):
+        return eager_attention(*args, dropout_p, is_causal, **options)
+    scale = 1 / math.sqrt(int(q.size(-1))) if scale is None else scale
+    return _Trained.apply(q, k, v, mask, float(dropout_p), is_causal, float(scale))  # pyright: ignore
+
+
+def _is_regular(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
+    """Whether the three have heads, none is empty, and none is broadcast."""
+    if min(x.dim() for x in (q, k, v)) < 3 or any(x.numel() == 0 for x in (q, k, v)):
+        return False
+    shared = -3 if is_grouped else -2
+    return k.shape[:-2] == v.shape[:-2] and q.shape[:shared] == k.shape[:shared]
+
+
+def _needs_vendor(q: Tensor, k: Tensor) -> bool:
+    if q.device.type != "cuda":
+        return False
+    has_kernel = q.itemsize == 2 and torch.cuda.get_device_capability(q.device) == (9, 0)
+    return not (has_kernel and q.size(-1) <= 256) and bool(k.size(-2) > _MOST_SPELLED_OUT_KEYS)
