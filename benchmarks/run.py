@@ -55,7 +55,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def compiled(workload: Workload, variant: str) -> Callable[..., Any]:
     if variant == "inductor":
         return torch.compile(workload.model, mode="reduce-overhead")
-    return mlc.compile(workload.model, strict=not workload.train, **VARIANTS[variant])
+    return mlc.compile(workload.model, strict=True, **VARIANTS[variant])
 
 
 def accuracy_text(workload: Workload, model: Callable[..., Any], is_bound: bool) -> str:
@@ -109,6 +109,7 @@ def stages(name: str, variant: str, profile: bool, gpu: Any) -> Iterator[Any]:
     yield
     with gpu:
         ms = milliseconds(lambda: workload.step(model), torch.device("cuda"))
+        note += f"; peak {torch.cuda.max_memory_reserved() >> 20} MB" * workload.train
         lines = kernel_times(lambda: workload.step(model)) if profile else []
     yield ms, note, lines
 

@@ -18,6 +18,7 @@ from mlc import debug, pipeline
 from mlc.collector import collector_paused
 from mlc.dialects import core, fused
 from mlc.dialects.expr import symbol
+from mlc.dialects.functions import repeated_functions
 from mlc.dialects.literals import Record, format_literal, freeze
 from mlc.dialects.text import print_module
 from mlc.dialects.types import SizeType, type_of
@@ -49,10 +50,13 @@ Timers = Callable[[fused.KernelOp, Sequence[Record], torch.device], list[Timer]]
 def tune(module: ModuleOp, device: torch.device, timers: Timers | None = None) -> None:
     """Gives each unscheduled kernel its fastest schedule, or hands it to a vendor library.
 
-    Results are remembered on disk.
+    Results are remembered on disk. A kernel that runs only once is left to the cost model.
     """
     target = target_of(module)
-    kernels = [op for op in module.ops if isinstance(op, fused.KernelOp) and op.schedule is None]
+    calls = (op for function in repeated_functions(module) for op in function.body.ops)
+    names = {op.callee for op in calls if isinstance(op, fused.CallOp)}
+    kernels = [op for op in module.ops if isinstance(op, fused.KernelOp) and op.symbol in names]
+    kernels = [kernel for kernel in kernels if kernel.schedule is None]
     for number, kernel in enumerate(kernels, 1):
         candidates = target.schedules(kernel)[:CANDIDATES] + [VENDOR] * vendor_can_run(kernel)
         if len(candidates) == 1:

@@ -10,15 +10,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mlc import autotuner, debug, pipeline
 from mlc.collector import collector_paused
-from mlc.dialects import core, fused, kernel
-from mlc.dialects.functions import entry_function, repeated_functions
+from mlc.dialects import core, kernel
+from mlc.dialects.functions import entry_function
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import print_module
 from mlc.options import Options
 from mlc.runtime import caching, timing
 from mlc.runtime.executable import Executable
 from mlc.runtime.kernels import arch_of
-from mlc.targets import target_of
 from mlc.targets.emission import emit_files
 
 
@@ -78,19 +77,8 @@ def lower_to(module: ModuleOp, until: str) -> None:
     is_due = level_of(module) in LEVELS[:2] and until in LEVELS[2:]
     if is_due and core.config_of(module).autotune and torch.cuda.is_available():
         pipeline.lower_to(module, "fused")
-        _schedule_init_kernels(module)
         autotuner.tune(module, timing.default_device())
     pipeline.lower_to(module, until)
-
-
-def _schedule_init_kernels(module: ModuleOp) -> None:
-    """A kernel that runs once is not worth timing, and the autotuner skips one with a schedule."""
-    ops = (op for function in repeated_functions(module) for op in function.body.ops)
-    repeated = {op.callee for op in ops if isinstance(op, kernel.Invocation)}
-    target = target_of(module)
-    for op in module.ops:
-        if isinstance(op, fused.KernelOp) and op.symbol not in repeated and op.schedule is None:
-            op.schedule = target.schedules(op)[0]
 
 
 def lower_and_emit(module: ModuleOp, dump: Path | None = None) -> dict[str, str]:

@@ -326,6 +326,12 @@ def gated_pair():
 
 
 @program
+def gated_pair_of_row_major_fp32():
+    shapes = (70, 40), (40, 64), (40, 64)
+    return lambda x, g, u: (x @ g) * (x @ u), [torch.randn(shape) for shape in shapes]
+
+
+@program
 def permuted_matmul_result():
     def run(x, w):
         return F.linear(x, w).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4).contiguous()

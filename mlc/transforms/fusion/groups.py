@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.expr import Size
 from mlc.dialects.kernel import RUN
-from mlc.dialects.types import type_of
+from mlc.dialects.types import DType, type_of
 from mlc.transforms.fusion.nodes import Node, Nodes, Read
 
 _MOST_BUFFERS = 400
@@ -118,7 +118,9 @@ class _Grouper:
         )
         if sibling := self.siblings.get(key):
             first = self.groups[sibling]
-            if len(first.anchors) < _MOST_MATMULS and first not in group.inputs:
+            # A tile takes at least 64 columns of such an operand, and fp32 has room for one.
+            is_wide = type_of(node.op.operands[0]).dtype is DType.f32 and right.strides[-1] == 1
+            if len(first.anchors) < (1 if is_wide else _MOST_MATMULS) and first not in group.inputs:
                 self.merge_if_ordered(first, group)
         self.siblings[key] = node
 
