@@ -46,6 +46,9 @@ for _name, _function in FUNCTIONS.items():
         lowers(*overloads(_name.replace("bitwise", "logical"), "default"))(partial(logical, _name))
 
 
+lowers(*overloads("true_divide", "Tensor Scalar"))(partial(same_name, "div"))
+
+
 def add_scaled(function: str, call: Call, a: Operand, b: Operand, alpha: Number) -> SSAValue:
     b = call.promoted(b)
     scaled = b if alpha == 1 else call.map("mul", b, call.promoted(alpha))
