@@ -218,3 +218,38 @@ def test_two_matmuls_share_one_padded_copy_of_an_operand():
 
     args = [torch.ones(shape, dtype=half) for shape in ((64, 99), (99, 64), (64, 64))]
     assert stored_elements(mlc.lower(products, args, until="fused")).count(64 * 99) == 2
+
+
+def test_a_pool_finds_its_maxima_and_their_positions_in_one_kernel():
+    x = torch.ones(2, 16, 9, 9).to(memory_format=torch.channels_last)
+    program = mlc.lower(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], until="fused")
+    assert Report.of(program.module).launches == 1
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        self.layers = nn.Sequential(
+            nn.utils.parametrizations.weight_norm(
+                nn.Conv2d(3, 4, 3, 2, 2, 2, padding_mode="reflect")
+            ),
+            nn.MaxPool2d(3, 2, 1),
+            nn.ConvTranspose2d(4, 4, 3, (2, 1), 1, 1, groups=2, dilation=(1, 2)),
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+            nn.AdaptiveAvgPool2d((2, 5)),
+            nn.LayerNorm(5),
+        )
+
+    def forward(self, x, target):
+        return F.cross_entropy(self.layers(x), target, ignore_index=1)
+
+
+def test_gradients_at_two_image_sizes(device):
+    model = Layers().to(device, torch.float64)
+    run = mlc.compile(model, dynamic=True, strict=True)
+    for size in ((2, 3, 19, 26), (5, 3, 30, 21)):
+        x = torch.randn(size, dtype=torch.float64, device=device, requires_grad=True)
+        args, leaves = (x, positions(4, len(x), 2, 5).to(device)), (x, *model.parameters())
+        ours, eager = ((y, torch.autograd.grad(y, leaves)) for y in (run(*args), model(*args)))
+        torch.testing.assert_close(ours, eager)

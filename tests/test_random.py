@@ -131,3 +131,11 @@ def test_a_users_cuda_graph_draws_new_seeds():
     first = y.clone()
     graph.replay()
     assert 0.4 < (first != y).float().mean() < 0.6
+
+
+def test_bad_arguments_raise_as_in_eager():
+    x = torch.ones(3, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        mlc.compile(lambda x: torch.randint_like(x, 300))(x)
+    with pytest.raises(RuntimeError, match="Byte"):
+        mlc.compile(lambda x: torch.rand_like(x))(x)

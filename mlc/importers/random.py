@@ -92,7 +92,10 @@ def _bernoulli(like: Tensor, chance: float = 0.5) -> Tensor:
 
 def _between(like: Tensor, *limits: int) -> Any:
     low, high = (0, *limits)[-2:]
-    return _integers(like, 63) % (high - low) + low if 0 < high - low < 2**56 else NotImplemented
+    limit = 2 if like.dtype is torch.bool else 2 ** (8 * like.itemsize - like.dtype.is_signed)
+    if not (-limit * like.dtype.is_signed <= low < high <= limit and high - low < 2**56):
+        return NotImplemented  # An error, or a range so wide that a remainder would be biased.
+    return _integers(like, 63) % (high - low) + low
 
 
 def _filling(values: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,7 +103,8 @@ def _filling(values: Callable[..., Any]) -> Callable[..., Any]:
 
     def decomposed(x: Tensor, *args: Any, generator: object = None, **options: Any) -> Any:
         result = torch.empty_like(x, **options)
-        if generator is not None or result.is_complex():
+        is_fit = result.is_floating_point() or values not in (_uniform, _normal)
+        if generator is not None or not is_fit:
             return NotImplemented
         found = values(result, *args)
         return found if found is NotImplemented else _aten.copy(result, found)

@@ -116,8 +116,7 @@ def _maximum(call: Call, x: SSAValue, axes: Axes) -> list[SSAValue]:
     shape, sizes = shape_of(values), tuple(axis.size for axis in axes)
     dtype = position_type(expr.product(sizes))
     positions = call.cast(call.index(indexing.flatten(places, sizes), shape), dtype)
-    # Padding must lose a tie, and eager takes the last of several NaN.
-    if call.dtype.is_float:
+    if call.dtype.is_float:  # Eager takes the last of several NaN.
         positions = call.where(
             call.map("eq", values, values), positions, call.map("neg", positions)
         )

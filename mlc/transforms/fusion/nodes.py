@@ -235,7 +235,8 @@ class Nodes:
         else:
             reads = [read for read in node.reads if read.at is not None]
             addresses = [self.places[value].address(index or ()) for value, index in reads]
-            addresses = addresses or self._guarded_addresses(op, whole)
+            if not addresses or isinstance(op, graph.ReduceOp):
+                addresses += self._guarded_addresses(op, whole)
         steps = max((self._steps(a, len(whole)) for a in addresses), key=_breadth, default=None)
         dims = range(len(whole))
         varying = [dim for dim in dims if node.domain[dim] != 1]
@@ -245,7 +246,7 @@ class Nodes:
         return tuple(sorted(dims, key=lambda dim: dim in reduced))
 
     def _guarded_addresses(self, op: Op, index: Index) -> list[Size]:
-        """For a node that reads only through padding, as a pooling does."""
+        """For a node that reads through padding, as a pooling does."""
         while not isinstance(op, core.ExternOp | graph.MatmulOp | graph.KeyLoop):
             operands = operands_at(op, index)
             if not operands:
