@@ -17,7 +17,7 @@ from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
 from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
-from mlc.transforms.rewriting import rewrite
+from mlc.transforms.rewriting import rewrite, through_views
 
 _FEWEST_CHANNELS = 24
 """The main loop takes 64 channels of a tap at a time. With fewer than this, most would be zeros."""
@@ -59,7 +59,7 @@ class LowerConvolutions(ModulePass):
                 lowering = _dense if op.groups == 1 else _for_groups(op, patches, target.sizes)
             if lowering is None:
                 return None
-            is_apart = patches.taps > 1 and type_of(op.operands[1]).strides[1] != 1
+            is_apart = patches.taps > 1 and not _has_contiguous_rows(weight)
             if op.type.dtype is DType.f32 and is_apart and lowering is not _as_reduction:
                 # The fp32 main loop has narrow tiles only for filters with contiguous channels.
                 weight = build.materialize(weight)
@@ -69,6 +69,13 @@ class LowerConvolutions(ModulePass):
             return build.permute(result, [0, len(spatial) + 1, *range(1, len(spatial) + 1)])
 
         rewrite(op, lowered)
+
+
+def _has_contiguous_rows(value: SSAValue) -> bool:
+    source, index = through_views(value)
+    address = indexing.offset(index, type_of(source).strides)
+    strided = indexing.as_strides(address, type_of(value).shape)
+    return strided is not None and strided[0][-1] == 1
 
 
 def _channels_last(value: SSAValue, build: Builder) -> SSAValue:

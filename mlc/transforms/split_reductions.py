@@ -14,7 +14,7 @@ from mlc.dialects.types import type_of
 from mlc.transforms.lookups import scatter_in_order
 from mlc.transforms.rewriting import rewrite
 
-_ELEMENTS_PER_BLOCK = 16384
+_ELEMENTS_PER_BLOCK = 8192
 _COLUMNS_PER_BLOCK = 64
 
 
@@ -41,7 +41,8 @@ class SplitReductions(ModulePass):
             # Where the kept dimensions are innermost, a block takes several rows to coalesce.
             together = min(sizes.hint(inner), _COLUMNS_PER_BLOCK)
             blocks = max(sizes.hint(op.type.numel) // max(together, 1), 1)
-            pieces = min(wanted_blocks, sizes.hint(source.numel) // _ELEMENTS_PER_BLOCK) // blocks
+            each = sizes.hint(source.numel) // blocks
+            pieces = min(wanted_blocks // blocks, each // _ELEMENTS_PER_BLOCK)
             return _in_pieces(op, pieces, build) if pieces >= 4 else None
 
         rewrite(op, split)

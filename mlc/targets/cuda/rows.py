@@ -92,6 +92,8 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
         return _column_schedule(rows, columns, vector, multiprocessors)
     vectors = -(-columns // vector)
     most_repeats = 1 if is_large else 5 if rows >= 16 * multiprocessors else 2
+    if most_repeats == 5 and vector == 8 and columns % 256 == 128 and columns <= 1152:
+        vector, vectors, most_repeats = 4, columns // 4, 9  # Then no thread of a warp is idle.
     if vectors <= 32 * most_repeats:
         threads = min(next_power_of_two(vectors), 32)
     else:
@@ -101,7 +103,7 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
         )
         threads = min(fitting, key=lambda count: -vectors % count * 8 // vectors)
     repeats = -(-vectors // threads)
-    if repeats > (most_repeats if is_large else 8) or expr.symbols(kernel.extents["n"]):
+    if repeats > (most_repeats if is_large else 9) or expr.symbols(kernel.extents["n"]):
         repeats = min(repeats, most_repeats, 4)  # The row is walked in a loop.
     stacked = max(128 // threads, 1) if rows >= 4 * multiprocessors else max(32 // threads, 1)
     return RowSchedule({"m": stacked, "n": threads * repeats * vector}, stacked, threads, vector)
@@ -123,6 +125,8 @@ def _block_schedule(kernel: fused.KernelOp, sizes: core.Sizes, vector: int) -> R
 def _column_schedule(rows: int, columns: int, vector: int, multiprocessors: int) -> RowSchedule:
     """Neighbouring threads take neighbouring rows, and share a row only to fill the GPU."""
     vectors = -(-rows // vector)
+    if 9 < columns <= 48 and 32 * multiprocessors <= rows < 512 * multiprocessors:
+        return RowSchedule({"m": 64, "n": columns}, 64, 1, 1, "m")  # All loads start at once.
     if columns <= 16 or (vectors >= 512 * multiprocessors and columns <= 64):
         threads_m, threads_n = 128, 1
     else:
