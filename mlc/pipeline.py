@@ -19,6 +19,7 @@ from mlc.dialects.text import make_context
 from mlc.dialects.verifier import verify
 from mlc.errors import OptionError, unknown_name
 from mlc.transforms.alternate import Alternate
+from mlc.transforms.batch_launches import BatchLaunches
 from mlc.transforms.bufferize import Bufferize
 from mlc.transforms.fold_norms import FoldNorms
 from mlc.transforms.freeze import Freeze
@@ -34,6 +35,7 @@ from mlc.transforms.simplify import Simplify
 from mlc.transforms.split_domains import SplitDomains
 from mlc.transforms.split_reductions import SplitReductions
 from mlc.transforms.tile import Tile
+from mlc.transforms.update_in_place import UpdateInPlace
 
 PIPELINE: dict[str, list[type[ModulePass]]] = {
     "graph": [],
@@ -50,7 +52,9 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Freeze,
         Fuse,
         Freeze,
+        UpdateInPlace,
         SplitDomains,
+        BatchLaunches,
     ],
     "tiled": [Schedule, Alternate, Tile],
     "host": [Bufferize, PlanMemory],

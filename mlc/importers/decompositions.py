@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from mlc.errors import UnsupportedError
 from mlc.importers import random
+from mlc.importers.optimizers import optimizer_decompositions
 
 _aten: Any = torch.ops.aten
 _MEAN, _MAX = 1, 2
@@ -106,6 +107,7 @@ def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     table[_aten._weight_norm_interface_backward.default] = _weight_norm_backward
     for operator in (_aten._embedding_bag.default, _aten._embedding_bag_forward_only.default):
         table[operator] = partial(_embedding_bag, operator=operator)
+    table.update(optimizer_decompositions())
     table[_aten.unfold_backward.default] = _unfold_backward
     # Decomposing this forward while its backward stays whole gives wrong gradients.
     for operator in (*lowered, _aten._scaled_dot_product_flash_attention_for_cpu.default):

@@ -13,6 +13,7 @@ from torch import fx
 
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
+from mlc.importers.random import RANDOM
 from mlc.importers.torch_hooks import Joint, bytes_of
 
 _aten: Any = torch.ops.aten
@@ -24,13 +25,10 @@ _LAST_RESORT = 1000
 """A factor for what must not be saved if there is any other way."""
 
 _PRODUCTS = {_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm}
-_ANCHORS = {
-    *_PRODUCTS,
-    _aten.convolution,
-    _aten.convolution_backward,
-}
+_ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward}
 _ANCHORS |= {attention.overloadpacket for attention in (ATTENTION, FORWARD, BACKWARD)}
-_COPIES = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
+_CHEAP = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
+_CHEAP.add(RANDOM.overloadpacket)
 
 
 def saved_values(joint: Joint) -> list[fx.Node]:
@@ -91,12 +89,13 @@ class _Costs:
     def is_stored(self, node: fx.Node) -> bool:
         """Whether the forward graph writes the node to memory in any case."""
         users = (user for user in _readers(node) if user in self.joint.forward)
-        return any(self.depths[user] > self.depths[node] for user in users)
+        return any(map(_is_barrier, users)) or self.outlasts_a_kernel(node)
 
     def outlasts_a_kernel(self, node: fx.Node) -> bool:
         """As a residual stream does, so that backward too would have to write it out."""
         users = (u for u in _readers(node) if u in self.joint.forward and not _is_barrier(u))
-        return any(self.depths[user] > self.depths[node] for user in users)
+        is_generated = 16 * self.reads[node] < bytes_of(node)
+        return not is_generated and any(self.depths[user] > self.depths[node] for user in users)
 
     def to_save(self, node: fx.Node) -> float | None:
         example = node.meta.get("val")
@@ -160,7 +159,7 @@ def _is_in_passing(node: fx.Node) -> bool:
     if node.op != "call_function" or _is_barrier(node):
         return node.op == "get_attr"
     tags = getattr(node.target, "tags", ())
-    is_simple = torch.Tag.pointwise in tags or _packet(node) in _COPIES or _is_view(node)
+    is_simple = torch.Tag.pointwise in tags or _packet(node) in _CHEAP or _is_view(node)
     is_generated = all(isinstance(x.meta.get("val"), torch.SymInt) for x in node.all_input_nodes)
     is_random = torch.Tag.nondeterministic_seeded in tags
     return (is_simple or is_generated or node.target is operator.getitem) and not is_random
