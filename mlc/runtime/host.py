@@ -81,7 +81,7 @@ class Launches:
             arena = (
                 replay.Arena(device.index) if is_captured else replay.Arena.of(device.index, stream)
             )
-            launches, kernels = self.plan(sizes, tensors), self.kernels.on(device)
+            launches, kernels = self.plan(sizes, tensors), self.kernels.for_sizes(sizes).on(device)
             found = replay.Replays(partial(replay.Replay, launches, kernels, arena, stream))
             if not is_captured:
                 self._replays = dict([*self._replays.items(), (key, found)][-_MOST_REPLAYS:])
@@ -92,7 +92,7 @@ class Launches:
     ) -> bool:
         if any(tensor.data_ptr() % 16 for tensor in tensors):
             return False
-        kernels, launches = self.kernels.on(device), self.plan(sizes, tensors)
+        kernels, launches = self.kernels.for_sizes(sizes).on(device), self.plan(sizes, tensors)
         # These bytes read as NaN, so a use of something that was never written shows.
         arena = torch.full((arena_bytes(launches),), 255, dtype=torch.uint8, device=device)
 

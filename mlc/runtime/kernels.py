@@ -1,10 +1,11 @@
 """A program's kernels, compiled side by side for the device that they run on."""
 
+import copy
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -41,6 +42,28 @@ class Kernels:
         self.toolchain = toolchain_of(target)
         self._loaded: dict[torch.device, dict[str, Any]] = {}
         self._lock = threading.Lock()
+        self._names = [source.stem for source in self.sources]
+        self._wide: tuple[Callable[..., bool], Kernels] | None = None
+
+    def widened(self, files: Mapping[str, str]) -> Callable[[Callable[..., bool]], None]:
+        """Decorates the test for sizes that need other files for some kernels."""
+
+        def register(test: Callable[..., bool]) -> None:
+            wide = copy.copy(self)
+            wide.sources = [self.directory / files.get(s.stem, s.name) for s in self.sources]
+            wide._loaded = {}
+            self._wide = test, wide
+
+        return register
+
+    def for_sizes(self, sizes: Sequence[int]) -> "Kernels":
+        if self._wide is None:
+            return self
+        test, wide = self._wide
+        try:
+            return wide if test(*sizes) else self
+        except ZeroDivisionError:  # The wide kernels are right for any sizes.
+            return wide
 
     def binaries(self, arch: int) -> dict[str, Binary]:
         """Each kernel's cubin. This needs no GPU."""
@@ -71,6 +94,4 @@ class Kernels:
 
         # A collection in the middle of `ast.parse`, which Triton calls, breaks it in other threads.
         with collector_paused(), ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-            return dict(
-                zip((source.stem for source in self.sources), pool.map(timed, self.sources))
-            )
+            return dict(zip(self._names, pool.map(timed, self.sources)))

@@ -30,7 +30,13 @@ def python_size(value: Size) -> str:
     return expr.render(value, spell)
 
 
-def print_host(module: ModuleOp, sources: Mapping[str, KernelSource]) -> str:
+def print_host(
+    module: ModuleOp,
+    sources: Mapping[str, KernelSource],
+    wide: Mapping[str, KernelSource],
+    limits: Sequence[tuple[Size, int]],
+) -> str:
+    """The `wide` kernels replace their namesakes where a size in `limits` exceeds its limit."""
     plans: list[dict[str, Any]] = []
     printed = [
         _HostPrinter(module, function, sources, plans).printed()
@@ -41,6 +47,9 @@ def print_host(module: ModuleOp, sources: Mapping[str, KernelSource]) -> str:
         "main.py.j2",
         target=repr(core.config_of(module).target),
         files=[repr(source.file_name) for source in sources.values()],
+        wide=[(repr(name), repr(source.file_name)) for name, source in wide.items()],
+        limits=[(python_size(size), limit) for size, limit in limits],
+        symbols=", ".join(sorted(core.Sizes(module).symbols)),
         plans=plans,
         functions=printed,
     )
@@ -81,7 +90,7 @@ class _HostPrinter:
         self.kernels = kernels_of(module)
         self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
         self.size_sources = size_sources(self.function)
-        self.symbols = sorted(source.symbol for source in self.size_sources)
+        self.symbols = sorted(self.sizes.symbols)
         self.names: dict[SSAValue, str] = {a: f"arg{a.index}" for a in self.function.body.args}
 
     def printed(self) -> dict[str, Any]:
@@ -188,7 +197,11 @@ class _HostPrinter:
             }
         )
         tensors = _tuple(self.names[x] for x in passed)
-        return f"run{len(self.plans) - 1}(device, {_tuple(self.symbols)}, {tensors})"
+        used = {source.symbol for source in self.size_sources}
+        used.update(name for op in launches for name in self.kernel_sizes[op.callee])
+        # Some of the module's sizes may belong to another function.
+        sizes = _tuple(s if s in used else str(self.sizes.hints[s]) for s in self.symbols)
+        return f"run{len(self.plans) - 1}(device, {sizes}, {tensors})"
 
     def launch(self, op: host.LaunchOp) -> str:
         buffers = [self.names[x] for x in op.operands]
