@@ -98,17 +98,20 @@ class _Importer:
 
     def run(self) -> Imported:
         *nodes, output = self.module.graph.nodes
+        results = [r for i, r in enumerate(output.args[0]) if i not in self.interface.updates]
+        bases = {[*_bases(r)][-1] for r in results if isinstance(r, fx.Node)}
         for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
             self.build.location = _location(node.meta.get("stack_trace"))
             try:
                 self.values[node] = self.visit(node)
+                # Kernels follow the order of the ops, and a late copy would keep its source alive.
+                if node in bases and isinstance(self.values[node], SSAValue):
+                    self.in_memory(node, at_end=True)
             except UnsupportedError as error:
                 where = core.source_line(self.build.location)
                 raise UnsupportedError(f"{where}: {error}" if where else str(error)) from None
-        results = list(output.args[0])
         for position, target in self.interface.updates.items():
-            self.assign(target, results[position])
-        results = [r for i, r in enumerate(results) if i not in self.interface.updates]
+            self.assign(target, output.args[0][position])
         returned = [self.result(r) for r in results if isinstance(r, fx.Node)]
         for target, value in self.assigned.items():
             self.build.add(graph.AssignOp([self.stored[target], value]))
