@@ -71,11 +71,11 @@ def reduction_identity(kind: str, dtype: DType) -> float:
 def philox(seed: Any, counter: Any) -> Any:
     """64 random bits from two tensors of i64, by seven rounds of Philox-2x32.
 
-    The seed's lower half is the key, and its upper half flips bits of the counter's.
+    The seed flips bits of the counter. The key is fixed, so that it takes no registers.
     """
     word = 2**32 - 1
-    first, second = counter & word, (counter ^ seed) >> 32 & word
+    first, second = (counter ^ seed) & word, (counter ^ seed) >> 32 & word
     for step in range(7):
         product = first * 0xD256D193
-        first, second = (product >> 32 ^ second ^ seed + step * 0x9E3779B9) & word, product & word
+        first, second = (product >> 32 ^ second ^ step * 0x9E3779B9) & word, product & word
     return second << 32 | first

@@ -24,8 +24,8 @@ def eager_attention(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def drop_threshold(rate: float) -> int:
-    """A weight is dropped if its 16 random bits are below this."""
-    return round(rate * 2**16)
+    """A weight is dropped if its 16 random bits, as a signed number, are below this."""
+    return min(round(rate * 2**16), 2**16 - 1) - 2**15
 
 
 def keep_factor(rate: float) -> float:
@@ -56,7 +56,7 @@ def _dropped(weights: Tensor, seed: Tensor | None, rate: float) -> Tensor:
     squares = [*batch, (queries + 1) // 2, (keys + 1) // 2]
     bits = RANDOM(seed, [*squares, 4], 16).view(*squares, 2, 2).transpose(-3, -2)
     bits = bits.flatten(-2).flatten(-3, -2)[..., :queries, :keys]
-    return weights * (bits >= drop_threshold(rate)) * keep_factor(rate)
+    return weights * (bits.to(torch.int16) >= drop_threshold(rate)) * keep_factor(rate)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: Any) -> Any:

@@ -145,9 +145,8 @@ def bitwise_right_shift(a, b):
 @triton.jit
 def philox(seed, counter):
     """Seven rounds of Philox-2x32."""
-    seed, counter = tl.broadcast(seed, counter)
-    key, first = seed.to(tl.uint32), counter.to(tl.uint32)
-    second = ((counter ^ seed) >> 32).to(tl.uint32)
+    first, second = (counter ^ seed).to(tl.uint32), ((counter ^ seed) >> 32).to(tl.uint32)
+    key = tl.zeros_like(first)
     for _ in tl.static_range(7):
         product = first.to(tl.uint64) * 0xD256D193
         first, second = (product >> 32).to(tl.uint32) ^ second ^ key, product.to(tl.uint32)

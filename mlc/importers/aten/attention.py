@@ -42,12 +42,20 @@ def _masked(build: Builder, score: SSAValue, mask: SSAValue | None) -> SSAValue:
 def _masks(call: Call, scores: Shape, mask: Any, seed: Any, rate: float) -> Extras:
     extras = {} if mask is None else {"mask": call.fitted(mask, scores)}
     if seed is not None:
-        *batch, query, key = indexing.identity(scores)
-        squares = (*scores[:-2], *(expr.ceil_div(size, 2) for size in scores[-2:]), 4)
-        index = (*batch, query // 2, key // 2, query % 2 * 2 + key % 2)
-        bits = call.cast(call.view(random_bits(call, seed, squares, 16), index, scores), DType.i32)
-        extras["kept"] = call.map("ge", bits, drop_threshold(rate))
+        extras["kept"] = _kept(call, scores, seed, rate)
     return extras
+
+
+def _kept(call: Call, scores: Shape, seed: SSAValue, rate: float) -> SSAValue:
+    """What `mlc.importers.attention` drops, in arithmetic on 32 bits."""
+    *batch, query, key = indexing.identity(scores)
+    squares = (*scores[:-2], *(expr.ceil_div(size, 2) for size in scores[-2:]))
+    counter = call.index(indexing.flatten((*batch, query // 2, key // 2), squares), scores)
+    word = call.map("philox", call.view(seed, (0,), ()), counter)
+    halves = (call.cast(x, DType.i32) for x in (call.map("bitwise_right_shift", word, 32), word))
+    pair = call.map("where", call.cast(call.index(query % 2, scores), DType.i1), *halves)
+    shift = call.cast(call.index(16 - key % 2 * 16, scores), DType.i32)
+    return call.map("ge", call.map("bitwise_left_shift", pair, shift), drop_threshold(rate) << 16)
 
 
 def _attend(

@@ -89,7 +89,8 @@ class MatmulModel:
                 tile, 0, consumers, panel, blocks, pingpong, cluster, split, direct
             )
             is_one_wave = self.waves(schedule) == 1
-            if (is_one_wave and pingpong) or (split > 1 and not is_one_wave):
+            is_long = self.steps >= 8 * split and self.waves(schedule) <= 8
+            if (is_one_wave and pingpong) or (split > 1 and not (is_one_wave or is_long)):
                 continue
             stages = (SHARED_BYTES - schedule.shared_bytes(operands) - 256) // schedule.stage_bytes(
                 operands
@@ -150,4 +151,6 @@ class MatmulModel:
         sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
         exchange = (1560 + 0.23 * sums) * (schedule.split > 1)
         later_tiles *= 1.025 if schedule.tile["n"] % 32 else 1  # Its stores straddle cache lines.
+        # Blocks that split a sum are not persistent, so each wave starts anew.
+        exchange += (self.waves(schedule) - 1) * (exchange + 3000) * (schedule.split > 1)
         return soft_maximum(loop + later_tiles, self.bytes / _BYTES_PER_CYCLE) + epilogue + exchange

@@ -99,9 +99,8 @@ class TileCode:
                     literal = spelling.constant(op.value, op.type.dtype)
                     self.values[op.result] = Held(literal, is_array=False)
                 case core.IndexOp():
-                    self.define(
-                        op.result, self.grains([op.value]), self.index.signed(op.value), [op.value]
-                    )
+                    spell = self.index if expr.non_negative(op.value) else self.index.signed
+                    self.define(op.result, self.grains([op.value]), spell(op.value), [op.value])
                 case core.WithinOp():
                     condition = self.index.condition(op.bounds)
                     self.define(op.result, self.grains([], op.bounds), condition, _sizes(op.bounds))

@@ -38,6 +38,8 @@ class _Recipe:
     instructions: int = 0
     sources: dict[SSAValue, int] = field(default_factory=dict)
     """How many elements of each are read."""
+    alone: dict[SSAValue, bool] = field(default_factory=dict)
+    """Whether nothing else needs each."""
 
 
 def stored_values(ops: Sequence[Op], sizes: core.Sizes) -> set[SSAValue]:
@@ -51,10 +53,14 @@ def stored_values(ops: Sequence[Op], sizes: core.Sizes) -> set[SSAValue]:
         count = sizes.hint(op.type.numel)
         recipe = _Recipe(_instructions(op))
         for operand in dict.fromkeys(op.operands):
-            inner = recipes.get(operand) or _Recipe(_LOAD_INSTRUCTIONS, {operand: count})
+            inner = recipes.get(operand) or _Recipe(
+                _LOAD_INSTRUCTIONS, {operand: count}, {operand: True}
+            )
+            is_alone = len(users(operand)) == 1
             recipe.instructions += inner.instructions
             for source, read in inner.sources.items():
                 recipe.sources[source] = min(read, count, sizes.hint(type_of(source).span))
+                recipe.alone[source] = is_alone and inner.alone[source]
         is_worth_it = isinstance(op, _INLINABLE) and _pays_to_store(op, recipe, stored, sizes)
         if is_worth_it or op.result in addressed:
             stored.add(op.result)
@@ -85,10 +91,17 @@ def _pays_to_store(op: Op, recipe: _Recipe, stored: set, sizes: core.Sizes) -> b
     count = sizes.hint(op.type.numel)
     demands = _demands(op.result, sizes)
     read = sum(n * type_of(source).dtype.size for source, n in recipe.sources.items())
-    shrinks = read > count * op.type.dtype.size
-    # Next to a source of its own size, it can be computed without a launch.
-    rides = any(s in stored and sizes.hint(type_of(s).numel) == count for s in recipe.sources)
-    if shrinks and (rides or len(demands) > 1):
+    # Next to a source of its own size, it can be computed from registers, without a launch.
+    near = [s for s in recipe.sources if s in stored and sizes.hint(type_of(s).numel) == count]
+    rides, own, uses = bool(near), count * op.type.dtype.size, len(demands)
+    if not rides:
+        is_cheaper = uses > 1 and read > own * (1 if recipe.instructions > _HIDDEN else 1.25)
+    elif any(recipe.alone[source] for source in near):  # That source then stays in registers.
+        is_cheaper = read > own
+    else:
+        loaded = read - max(count * type_of(source).dtype.size for source in near)
+        is_cheaper = loaded + (1 + uses) * own <= uses * read
+    if is_cheaper:
         return True
     # A mask that is saved can then be written by the kernel that applies it.
     is_saved = any(isinstance(user, graph.MaterializeOp) for user in users(op.result))

@@ -6,12 +6,13 @@ Such a value is a *node*. Every other value is computed again, inline, by each n
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import permutations
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
-from mlc.dialects.builder import Builder, replace
+from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
@@ -21,6 +22,7 @@ from mlc.transforms.fusion.overwriting import in_place_scatters
 from mlc.transforms.rewriting import through_views
 
 _LINE_BYTES = 128
+_MOST_PERMUTED = 5
 
 
 class Place(NamedTuple):
@@ -176,7 +178,7 @@ class Nodes:
             elif isinstance(op, graph.ScatterOp):
                 strides = self.places[op.source].strides
             else:
-                strides = indexing.dense_strides(type_of(result).shape, node.order)
+                strides = indexing.dense_strides(type_of(result).shape, _layout(result, node.order))
             self.places[result] = Place(result, strides)
 
     def _is_needless(self, copy: graph.MaterializeOp) -> bool:
@@ -276,7 +278,7 @@ class Nodes:
         else:
             unit = 16 // dtype.size
             may_turn = isinstance(op, graph.MatmulOp) and not (op.patches and number == 0)
-            by_columns = may_turn and place and place.strides[-2] == 1 != place.strides[-1]
+            by_columns = may_turn and self._runs_down(value)
             if dtype is DType.f8:  # The tensor cores cannot transpose these.
                 by_columns = number == 1
             outer, inner = (-1, -2) if by_columns else (-2, -1)
@@ -294,12 +296,34 @@ class Nodes:
         assert place is not None
         return place
 
+    def _runs_down(self, matrix: SSAValue) -> bool:
+        """Whether neighbours in memory are neighbours in a column, and not in a row."""
+        source, index = through_views(matrix)
+        *_, down, across = self._steps(self.places[source].address(index), len(type_of(matrix).shape))
+        return down == 1 != across
+
     def _needs_whole_lines(self, op: Op, number: int, inner: int) -> bool:
         """Whether it pays to start each row on a cache line. Rows that straddle two load slowly."""
         value, hint = op.operands[number], self.sizes.hint
         uses = hint(op.type.shape[-1 - number])
         is_computed = isinstance(through_views(value)[0].owner, core.MapOp)
         return hint(type_of(value).shape[inner]) >= 512 and uses >= (512 if is_computed else 8192)
+
+
+def _layout(value: SSAValue, order: tuple[int, ...]) -> tuple[int, ...]:
+    """`order`, or another with the same fastest dimension if that spares a matmul a copy."""
+    views = [op for op in users(value) if isinstance(op, graph.ViewOp)]
+    operands = [v for v in views if any(isinstance(op, graph.MatmulOp) for op in users(v.result))]
+    if not operands or len(order) > _MOST_PERMUTED:
+        return order
+
+    def copies(order: tuple[int, ...]) -> int:
+        strides = indexing.dense_strides(type_of(value).shape, order)
+        addresses = (indexing.offset(through_views(view.result)[1], strides) for view in operands)
+        return sum(indexing.as_strides(a, v.type.shape) is None for a, v in zip(addresses, operands))
+
+    others = ((*outer, order[-1]) for outer in permutations(order[:-1]))
+    return min(others, key=copies) if copies(order) else order
 
 
 def _window_operands(op: Op) -> range:

@@ -30,10 +30,10 @@ template <class T> DEVICE T bitwise_right_shift(T a, T b) { return u64(b) < 8 * 
 
 // Seven rounds of Philox-2x32, each a wide product and a three-way xor.
 DEVICE i64 philox(i64 seed, i64 counter) {
-  u32 first = counter, second = u64(counter ^ seed) >> 32;
+  u32 first = counter ^ seed, second = u64(counter ^ seed) >> 32;
   UNROLL for (u32 step = 0; step < 7; ++step) {
     u64 product = u64(first) * 0xD256D193u;
-    first = u32(product >> 32) ^ second ^ (u32(seed) + step * 0x9E3779B9u), second = product;
+    first = u32(product >> 32) ^ second ^ step * 0x9E3779B9u, second = product;
   }
   return u64(second) << 32 | first;
 }
