@@ -332,6 +332,15 @@ def gated_pair_of_row_major_fp32():
 
 
 @program
+def rows_that_start_between_words():
+    def run(x, y, small):
+        return x.logsumexp(1), (x[:, 1:] * y).sum(1), small.amax(1)
+
+    small = torch.randint(100, (5, 77), dtype=torch.int8)
+    return run, (torch.randn(5, 1001, dtype=half), torch.randn(5, 1003)[:, 3:], small)
+
+
+@program
 def permuted_matmul_result():
     def run(x, w):
         return F.linear(x, w).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4).contiguous()

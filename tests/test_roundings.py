@@ -7,7 +7,12 @@ import torch.nn.functional as F
 import mlc
 from tests.support import bfloat, check, half, on
 
-POINTWISE = {"gelu": F.gelu, "sigmoid": torch.sigmoid, "division": lambda x: x / 7.3}
+POINTWISE = {
+    "gelu": F.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "division": lambda x: x / 7.3,
+}
 
 
 @pytest.mark.parametrize("dtype", [half, bfloat], ids=str)

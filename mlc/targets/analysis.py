@@ -24,6 +24,8 @@ class Pattern(Enum):
     UNIFORM = 0
     CONTIGUOUS = 1
     SCATTERED = 2
+    UNALIGNED = 3
+    """Contiguous, but not from a multiple of the run's length."""
 
 
 def _across_run(value: Size, axis: str, width: int) -> Size:
@@ -36,8 +38,9 @@ def pattern(address: Size, axis: str, width: int) -> Pattern:
     if "lane" not in expr.symbols(address):
         return Pattern.UNIFORM
     start = address - expr.index("lane", width)
-    is_run = "lane" not in expr.symbols(start) and start % width == 0
-    return Pattern.CONTIGUOUS if is_run else Pattern.SCATTERED
+    if "lane" in expr.symbols(start):
+        return Pattern.SCATTERED
+    return Pattern.CONTIGUOUS if start % width == 0 else Pattern.UNALIGNED
 
 
 def is_gathering(address: Size, sizes: core.Sizes) -> bool:
@@ -100,9 +103,13 @@ def busiest_dtype(definition: kernel.Kernel, sizes: core.Sizes) -> DType:
 
 def contiguous_share(definition: kernel.Kernel, sizes: core.Sizes, axis: str, width: int) -> float:
     """The share of the traffic that runs of `width` along `axis` can move in one piece."""
-    moved = traffic(definition, sizes)
-    runs = (n for op, n in moved if pattern(op.offset, axis, width) is Pattern.CONTIGUOUS)
-    return sum(runs) / max(sum(n for _, n in moved), 1)
+    moved = Counter[tuple[Pattern, bool]]()
+    for op, count in traffic(definition, sizes):
+        moved[pattern(op.offset, axis, width), bool(op.results)] += count
+    runs = moved[Pattern.CONTIGUOUS, True] + moved[Pattern.CONTIGUOUS, False]
+    # A load can take an unaligned run in words, but a store coalesces only element by element.
+    runs += moved[Pattern.UNALIGNED, True] * (not moved[Pattern.UNALIGNED, False])
+    return runs / max(moved.total(), 1)
 
 
 def streams_along_rows(definition: kernel.Kernel, sizes: core.Sizes) -> bool:

@@ -11,7 +11,6 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.indexing import Shape
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.importers.aten.call import Call, Declined, Number, lowers, shape_of
-from mlc.importers.aten.philox import random_bits
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD, SDPA, drop_threshold, keep_factor
 
 _LOG2_E = math.log2(math.e)

@@ -82,7 +82,7 @@ def schedules(
         )
         tile = -(-seen // step) * (step * each + 250) + 1500
         return (
-            -(-batches * -(-rows // height) // multiprocessors) * tile * (1 - schedule.turns / 50)
+            -(-batches * -(-rows // height) // multiprocessors) * tile * (1 + schedule.turns / 50)
         )
 
     found = []

@@ -99,7 +99,8 @@ class MatmulModel:
                 stages, _MOST_STAGES, max(-(-self.steps // split), 4) if is_one_wave else stages
             )
             schedule = replace(schedule, stages=stages)
-            registers = schedule.live_values(operands) * (not operands.is_f32)
+            temporaries = 8 * schedule.slabs * min(max(self.epilogue_work - 40, 0) // 8, 3)
+            registers = (schedule.live_values(operands) + temporaries) * (not operands.is_f32)
             fits = registers <= {1: 228, 2: 224, 3: 140}[consumers] or (rows, columns) <= (64, 64)
             if (
                 stages >= 3 - operands.is_f32

@@ -87,6 +87,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
         return f"-{operands[0]}"
     if function == "gelu" and result.is_half and compute is DType.f32:
         function = "gelu_for_halves"
+    if function == "tanh" and result is DType.bf16 and compute is DType.f32:
+        function = "approximate_tanh"
     return f"{_RENAMED.get(function, function)}({', '.join(operands)})"
 
 

@@ -211,7 +211,10 @@ class TileCode:
         return "{} {}[{}][{}]".format(self._packed_type(op, vector), name, *self.extents(grains))
 
     def load(self, op: tiled.LoadOp) -> None:
-        self._access(op, f"{self.values[op.result].name}[i][j].load", [])
+        vector = self._access_shape(op)[1]
+        is_unaligned = vector is not None and self._pattern(op, vector) is Pattern.UNALIGNED
+        function = "template load<false>" if is_unaligned else "load"
+        self._access(op, f"{self.values[op.result].name}[i][j].{function}", [])
 
     def store(self, op: tiled.StoreOp) -> None:
         grains, vector = self._access_shape(op)
@@ -230,16 +233,20 @@ class TileCode:
         width = 1 if vector is None else self.axes[vector].width
         return f"Packed<{type_of(op.buffer).dtype.name}, {width}>"
 
+    def _pattern(self, op: kernel.Access, axis: int) -> Pattern:
+        return pattern(op.offset, self.axes[axis].name, self.axes[axis].width)
+
     def _access_shape(self, op: kernel.Access) -> tuple[Grains, int | None]:
         """The grains of the access's loop, and the axis along which it moves whole vectors."""
         grains = list(self.grains([op.offset], op.guards, op.operands[1:]))
         if isinstance(op, kernel.Store) and op.combine:  # Every element counts, alike or not.
             grains = list(WHOLE)
+        movable = [Pattern.CONTIGUOUS, *[Pattern.UNALIGNED] * bool(op.results)]
         for number, axis in enumerate(self.axes):
             others = [b for b in op.guards if b.value != expr.symbol(axis.name)]
             if (
                 axis.width > 1
-                and pattern(op.offset, axis.name, axis.width) is Pattern.CONTIGUOUS
+                and self._pattern(op, number) in movable
                 and self.grains([], others, op.lookups)[number] is not Grain.PER_ELEMENT
             ):
                 grains[number] = Grain.PER_VECTOR

@@ -299,7 +299,9 @@ class Nodes:
     def _runs_down(self, matrix: SSAValue) -> bool:
         """Whether neighbours in memory are neighbours in a column, and not in a row."""
         source, index = through_views(matrix)
-        *_, down, across = self._steps(self.places[source].address(index), len(type_of(matrix).shape))
+        *_, down, across = self._steps(
+            self.places[source].address(index), len(type_of(matrix).shape)
+        )
         return down == 1 != across
 
     def _needs_whole_lines(self, op: Op, number: int, inner: int) -> bool:
@@ -320,7 +322,9 @@ def _layout(value: SSAValue, order: tuple[int, ...]) -> tuple[int, ...]:
     def copies(order: tuple[int, ...]) -> int:
         strides = indexing.dense_strides(type_of(value).shape, order)
         addresses = (indexing.offset(through_views(view.result)[1], strides) for view in operands)
-        return sum(indexing.as_strides(a, v.type.shape) is None for a, v in zip(addresses, operands))
+        return sum(
+            indexing.as_strides(a, v.type.shape) is None for a, v in zip(addresses, operands)
+        )
 
     others = ((*outer, order[-1]) for outer in permutations(order[:-1]))
     return min(others, key=copies) if copies(order) else order

@@ -101,6 +101,12 @@ DEVICE float approximate_reciprocal(float x) {
   return x;
 }
 
+// To a relative 2^-11.
+DEVICE float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float max_keeping_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -15,7 +15,10 @@ template <class T> DEVICE float unpack_half(u32 pair, int which) {
   else return bit_cast<float>(which ? pair & 0xffff0000u : pair << 16);
 }
 
-template <class T> DEVICE float round_to(float x) { return unpack_half<T>(pack_halves<T>(0, x), 1); }
+template <class T> DEVICE float round_to(float x) {
+  u32 pair = pack_halves<T>(0, x);
+  return is_same<T, bf16> ? bit_cast<float>(pair) : unpack_half<T>(pair, 1);
+}
 
 // Integers wrap, which C++ promises only of unsigned ones.
 template <class T> DEVICE T add(T a, T b) { return T(u64(a) + u64(b)); }

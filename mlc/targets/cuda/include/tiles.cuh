@@ -31,12 +31,18 @@ template <class T, int N> struct Packed {
   }
 
   // Loads the first `count` elements if `wanted`, and makes the others 0.
-  DEVICE void load(const T* from, bool wanted = true, i64 count = N) {
+  template <bool ALIGNED = true> DEVICE void load(const T* from, bool wanted = true, i64 count = N) {
     UNROLL for (u32& word : words) word = 0;
-    if (wanted && count >= N) {
+    if (ALIGNED && wanted && count >= N) {
       UNROLL for (int at = 0; at < BYTES; at += PIECE) load_global<PIECE>(words + at / 4, from + at / SIZE);
+    } else if (SIZE == 2 && N > 1 && wanted && count >= N) {
+      // Whole words, from the element in front if the first one is the upper half of a word.
+      u32 is_odd = u64(from) / 2 % 2, loaded[(N + 1) / 2 + 1] = {};
+      UNROLL for (int n = 0; n < N / 2; ++n) load_global<4>(loaded + n, from - is_odd + 2 * n);
+      if (is_odd) load_global<2>(loaded + N / 2, from + N - 1);
+      UNROLL for (int n = 0; n < N / 2; ++n) words[n] = (u64(loaded[n + 1]) << 32 | loaded[n]) >> 16 * is_odd;
     } else if (wanted) {
-      UNROLL for (int n = 0; n < N - 1; ++n) {
+      UNROLL for (int n = 0; n < N - ALIGNED; ++n) {
         u32 element[2] = {};
         if (n < count) load_global<SIZE>(element, from + n);
         words[n * SIZE / 4] |= element[0] << n * SIZE % 4 * 8;
