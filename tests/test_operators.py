@@ -253,3 +253,14 @@ def test_gradients_at_two_image_sizes(device):
         args, leaves = (x, positions(4, len(x), 2, 5).to(device)), (x, *model.parameters())
         ours, eager = ((y, torch.autograd.grad(y, leaves)) for y in (run(*args), model(*args)))
         torch.testing.assert_close(ours, eager)
+
+
+def test_scattered_sums_go_into_the_tensor_that_they_are_added_to(device, target):
+    def tied(a, b, values, at):
+        first, second = (a.new_zeros(64, 32).index_add(0, i, values) for i in (at, at + 1))
+        return a @ b + first + second
+
+    args = torch.randn(64, 16), torch.randn(16, 32), torch.randn(5, 32), positions(63, 5)
+    program = mlc.lower(tied, on(device, args), until="fused", target=target)
+    assert sorted(stored_elements(program)) == [5 * 32, 5 * 32, 64 * 32]
+    check(program.build(), tied, args, device)

@@ -3,6 +3,7 @@
 A fixed slice runs by default. `MLC_OPINFO_EVERY=1` runs every operator, which takes an hour.
 """
 
+import math
 import os
 import random
 import warnings
@@ -83,9 +84,9 @@ def assert_agrees(ours, eager, exact):
             if not is_inexact or (mine.dtype, mine.shape) != (theirs.dtype, theirs.shape):
                 raise
             truth = exact()[number].detach()
-            if not relative_error(mine.detach(), truth) <= 2 * relative_error(
-                theirs.detach(), truth
-            ):
+            error, reference = (relative_error(x.detach(), truth) for x in (mine, theirs))
+            # Eager's halves can overflow on the way to a finite result.
+            if not error <= (2 * reference if math.isfinite(reference) else tolerance):
                 raise
 
 

@@ -1,7 +1,7 @@
 """Rules that make gathers and scatters touch only the elements that they are about."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, permutations
 
 from xdsl.ir import SSAValue
 
@@ -87,6 +87,20 @@ def scatter_directly(op: graph.ScatterOp | graph.ViewOp, build: Builder) -> SSAV
         return None
     operands = [base, *inner.operands[1:]]
     return build.add(graph.ScatterOp(operands, op.type, index=index, combine=inner.combine)).result
+
+
+def scatter_late(op: core.MapOp, build: Builder) -> SSAValue | None:
+    """Adds scattered terms last, so that a tied embedding's gradient needs no second tensor."""
+    if op.function != "add":
+        return None
+    for sums, other in permutations(op.operands):
+        if not isinstance(scatter := sums.owner, graph.ScatterOp) or scatter.combine != "sum":
+            continue
+        is_alike = sums.type == op.type and type_of(other).dtype is op.type.dtype
+        if is_alike and sums.has_one_use():
+            operands = [build.map("add", scatter.source, other), *scatter.operands[1:]]
+            return build.add(graph.ScatterOp(operands, op.type, **scatter.literals)).result
+    return None
 
 
 def scatter_in_order(op: graph.ScatterOp, build: Builder) -> SSAValue | None:

@@ -1,4 +1,4 @@
-"""Folds that never change a value, apart from divisions that give half precision."""
+"""Folds that never change a value, apart from divisions that give halves and scattered sums."""
 
 import math
 import operator
@@ -15,7 +15,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, identity
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
-from mlc.transforms.lookups import gather_early, scatter_directly
+from mlc.transforms.lookups import gather_early, scatter_directly, scatter_late
 from mlc.transforms.rewriting import rewrite, through_views
 
 
@@ -53,6 +53,7 @@ def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
             for fold in (_cast, _skip_widening, _indices, _identities, _reciprocal, _narrow):
                 if (value := fold(op, build)) is not None:
                     return value
+            return scatter_late(op, build)
         case graph.ReduceOp():
             return _reduce(op, build)
         case graph.MatmulOp() | graph.KeyLoop() if 0 in type_of(op.operands[1]).shape[-2:-1]:
