@@ -1,6 +1,7 @@
 """Hard inputs for the operators that are built from scatters, reductions and comparisons."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -264,3 +265,22 @@ def test_scattered_sums_go_into_the_tensor_that_they_are_added_to(device, target
     program = mlc.lower(tied, on(device, args), until="fused", target=target)
     assert sorted(stored_elements(program)) == [5 * 32, 5 * 32, 64 * 32]
     check(program.build(), tied, args, device)
+
+
+def test_antialiasing_and_bags_with_gradients(device):
+    def run(image, table, ids, offsets):
+        resize = partial(F.interpolate, image, antialias=True)
+        return [
+            resize(scale_factor=(1.7, 0.4), mode="bilinear"),
+            resize((3, 5), mode="bicubic", align_corners=True),
+            *(F.embedding_bag(ids, table, offsets, mode=m, padding_idx=2) for m in ("mean", "max")),
+        ]
+
+    leaves = [torch.randn(s, dtype=torch.float64, device=device) for s in ((2, 3, 9, 11), (9, 4))]
+    ids, offsets = torch.tensor([1, 2, 1, 8, 2, 0]), torch.tensor([0, 0, 4, 5])
+    args = [*(x.requires_grad_() for x in leaves), ids.to(device), offsets.to(device)]
+    ours, eager = (
+        (results, torch.autograd.grad(sum(y.sin().sum() for y in results), leaves))
+        for results in (mlc.compile(run, strict=True)(*args), run(*args))
+    )
+    torch.testing.assert_close(ours, eager)

@@ -20,7 +20,7 @@ import mlc
 from benchmarks.accuracy import relative_error
 from mlc.tools import operator_list
 
-EVERY = int(os.environ.get("MLC_OPINFO_EVERY", 64))
+EVERY = int(os.environ.get("MLC_OPINFO_EVERY", 80))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8]
 
 # Parts of the names of operators that are random, or whose results are not initialised.

@@ -12,7 +12,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table, get_dec
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from mlc.errors import UnsupportedError
-from mlc.importers import random
+from mlc.importers import random, resampling
 from mlc.importers.optimizers import optimizer_decompositions
 
 _aten: Any = torch.ops.aten
@@ -58,6 +58,13 @@ def _weight_norm_backward(
     return across.to(direction.dtype), along.to(gain.dtype)
 
 
+def _bags(offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The bag of each id, and how many ids count in each bag."""
+    positions = torch.arange(counts.size(0), device=counts.device)
+    bags = torch.searchsorted(offsets.long(), positions, right=True) - 1
+    return bags, bags.new_zeros(offsets.numel(), 1).index_add(0, bags, counts.long())
+
+
 def _embedding_bag(
     table: Tensor,
     ids: Tensor,
@@ -75,13 +82,11 @@ def _embedding_bag(
     arguments = (by_frequency, mode, sparse, scales, has_last_offset, padding)
     with disable_proxy_modes_tracing():  # Which of the results are empty depends on the device.
         examples = operator(table, ids, offsets, *arguments)
-    positions = torch.arange(ids.numel(), device=ids.device)
-    bags = torch.searchsorted(offsets.long(), positions, right=True) - 1
-    counts = (ids != padding)[:, None]
+    positions, counts = torch.arange(ids.numel(), device=ids.device), (ids != padding)[:, None]
+    bags, sizes = _bags(offsets, counts)
     rows = _aten.embedding(table, ids).to(torch.promote_types(table.dtype, torch.float32))
     rows = rows if scales is None else rows * scales[:, None]
     zeros, at = rows.new_zeros(offsets.numel(), rows.size(1)), bags[:, None].expand_as(rows)
-    sizes = bags.new_zeros(offsets.numel(), 1).index_add(0, bags, counts.long())
     if mode == _MAX:
         best = zeros.scatter_reduce(
             0, at, rows.where(counts, -math.inf), "amax", include_self=False
@@ -97,12 +102,29 @@ def _embedding_bag(
     return tuple(x[: example.size(0)].to(example.dtype) for x, example in results)
 
 
+def _embedding_bag_backward(grad: Tensor, ids: Tensor, offsets: Tensor, *args: Any) -> Any:
+    _, _, chosen, rows, by_frequency, mode, sparse, scales, padding = (*args, -1)[:9]
+    if sparse or by_frequency:
+        return NotImplemented
+    bags, sizes = _bags(offsets, (ids != padding)[:, None])
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    if mode == _MAX:
+        terms = wide.where(sizes[: grad.size(0)] > 0, 0)
+        zeros = wide.new_zeros(rows, grad.size(1))
+        return zeros.scatter_add(0, chosen.long().clamp(min=0), terms).to(grad.dtype)
+    terms = F.pad(wide, (0, 0, 0, offsets.numel() - grad.size(0)))
+    terms = (terms / sizes if mode == _MEAN else terms).index_select(0, bags)
+    terms = terms if scales is None else terms * scales[:, None]
+    return _aten.embedding_dense_backward(terms, ids, rows, padding, False).to(grad.dtype)
+
+
 def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
     table = dict(core_aten_decompositions()) if base is None else base
     table.update(get_decompositions([getattr(_aten, name) for name in _BEYOND_CORE.split()]))
-    table.update(random.DECOMPOSITIONS)
+    table.update(random.DECOMPOSITIONS | resampling.DECOMPOSITIONS)
     table[_aten._pdist_forward.default] = _pair_distances
+    table[_aten._embedding_bag_backward.default] = _embedding_bag_backward
     table[_aten.repeat_interleave.Tensor] = _repeat_counts
     table[_aten._weight_norm_interface_backward.default] = _weight_norm_backward
     for operator in (_aten._embedding_bag.default, _aten._embedding_bag_forward_only.default):

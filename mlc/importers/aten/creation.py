@@ -28,6 +28,7 @@ def ones(call: Call, *args: Any, **options: Any) -> SSAValue:
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 @lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 @lowers(aten.empty_strided.default, aten.new_empty_strided.default, aten.empty_permuted.default)
+@lowers(aten._efficientzerotensor.default)
 def zeros(call: Call, *args: Any, **options: Any) -> SSAValue:
     return call.constant(0, call.dtype)
 
