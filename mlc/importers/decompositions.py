@@ -103,7 +103,8 @@ def _embedding_bag(
 
 
 def _embedding_bag_backward(grad: Tensor, ids: Tensor, offsets: Tensor, *args: Any) -> Any:
-    _, _, chosen, rows, by_frequency, mode, sparse, scales, padding = (*args, -1)[:9]
+    _, _, chosen, rows, by_frequency, mode, sparse, scales, *given = args
+    padding = given[0] if given else -1
     if sparse or by_frequency:
         return NotImplemented
     bags, sizes = _bags(offsets, (ids != padding)[:, None])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 _aten: Any = torch.ops.aten
 
@@ -56,7 +57,7 @@ def _resized(
             terms = _weighted(y[..., None], weights).flatten(-2)
             y = y.new_zeros(*y.shape[:-1], size).index_add(-1, at.flatten(), terms)
         y = y.transpose(-1, -2)
-    return y.to(x.dtype).contiguous(memory_format=torch._prims_common.suggest_memory_format(x))
+    return y.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
 def _forward(reach: int, x: Tensor, result: Sequence[int], *args: Any) -> Any:

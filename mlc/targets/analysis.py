@@ -74,8 +74,25 @@ def fits_32_bits(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
         for found in expressions(tuple(op.literals.values())):
             for part in _parts(found):
                 low, high = expr.limits(expr.substitute(part, indices))
-                values += [-low, high]
+                is_open = not indices.keys().isdisjoint(expr.symbols(low) | expr.symbols(high))
+                values += [_magnitude(part, ranges)] if is_open else [-low, high]
     return all(sizes.at_most(v, 2**31 - _MARGIN) and sizes.at_most(-v, 2**31) for v in values)
+
+
+def _magnitude(value: Size, extents: dict[str, Size]) -> Size:
+    """A coarse limit of `abs(value)`, for products whose factors may be negative."""
+
+    def of(atom: expr.Atom) -> Size:
+        if atom.kind == "symbol":
+            return extents.get(atom.left, expr.symbol(atom.left))
+        left, right = _magnitude(atom.left, extents), _magnitude(atom.right, extents)
+        if atom.kind == "floordiv":
+            return left // atom.right + 1
+        return right if atom.kind == "mod" else left + right
+
+    if isinstance(value, int):
+        return abs(value)
+    return sum(abs(scale) * expr.product(map(of, atoms)) for atoms, scale in value.terms)
 
 
 def _parts(value: Size) -> Iterator[Size]:
