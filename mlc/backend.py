@@ -17,6 +17,7 @@ from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Interface, import_graph, with_literals
+from mlc.importers.masks import drop_constant_masks
 from mlc.importers.partition import saved_values
 from mlc.options import Options, parse_options
 from mlc.runtime.tensors import Overlaps, placements
@@ -57,7 +58,7 @@ def compile_graph(
     try:
         with collector_paused():
             compiled = torch_hooks.trace_aten(
-                module, inputs, _decompositions(), saved_values, compilers
+                module, inputs, _decompositions(), _partition, compilers
             )
     except UnsupportedError as error:
         if settings.strict:
@@ -79,6 +80,11 @@ def compile_graph(
         return fall_back(reason)(*arguments)
 
     return run
+
+
+def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    drop_constant_masks(module)
+    return torch_hooks.partition(saved_values, module, inputs, **options)
 
 
 def _overlaps_of(inputs: Sequence[Any], written: list[int]) -> Callable[[Sequence[Any]], object]:
@@ -103,6 +109,7 @@ def _decompositions() -> Any:
 def _compile_aten(
     options: Options, name: str, module: fx.GraphModule, _: Sequence[Any]
 ) -> BoxedFunction:
+    drop_constant_masks(module)
     weights = torch_hooks.weight_positions(module.graph, name == BACKWARD)
     try:
         boxed = _compiled(options, module, Interface(weights, name=name))

@@ -146,3 +146,21 @@ def test_every_level_and_every_kind_of_schedule_agree(device, target):
         kernel.schedule = schedule
         torch.testing.assert_close(program.build()(*args), expected, rtol=0, atol=0)
     assert all(program.build().cubins().values())
+
+
+@pytest.mark.parametrize(("offset", "is_dropped"), [(0, True), (99, True), (1, False)])
+def test_a_constant_mask_that_a_flag_can_express_is_dropped(
+    offset, is_dropped, device, tmp_path, monkeypatch
+):
+    def model(q, k, v):
+        positions = torch.ones(40, device=q.device).cumsum(0)
+        return F.scaled_dot_product_attention(q, k, v, positions <= positions[:, None] + offset)
+
+    monkeypatch.setenv("MLC_DUMP_DIR", str(tmp_path))
+    args = [torch.randn(1, 2, 40, 16, dtype=half, device=device).requires_grad_() for _ in range(3)]
+    compiled = mlc.compile(model, strict=True)
+    assert_accurate(with_gradients(compiled, args), model, args)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*args), model(*args), rtol=1e-2, atol=2e-3)
+    texts = [path.read_text() for path in tmp_path.glob("*/graph.mlir")]
+    assert ["i1[" not in text.replace("i1[1, 2, 40, 1]", "") for text in texts] == [is_dropped] * 3

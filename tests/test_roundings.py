@@ -49,3 +49,12 @@ def test_attention_takes_any_multiple_of_eight(width, device, target):
     program = mlc.lower(model, on(device, args), target=target)
     assert str(program.report()).startswith("1 kernels in 1 launches, 0 vendor")
     check(program.build(), model, args, device)
+
+
+@pytest.mark.parametrize("dtype", [bfloat, torch.float32], ids=str)
+def test_a_long_softmax_is_summed_in_pieces(dtype, device, target):
+    x = torch.randn(5, 17001, dtype=dtype) * 3
+    x[0, :9000], x[1], x[2, 5], x[3, 16999] = -torch.inf, -torch.inf, torch.inf, 300
+    program = mlc.lower(lambda x: x.log_softmax(1), on(device, [x]), "fused", target=target)
+    assert "f32[5, 5, 1]" in str(program)
+    check(program.build(), lambda x: x.log_softmax(1), [x], device)

@@ -42,6 +42,10 @@ def convolution():
 CASES = {
     "split": lambda: long_sum(half),
     "split_fp32": lambda: long_sum(torch.float32),
+    "split_transposed_fp32": lambda: (
+        lambda a, b: a.T @ b,
+        [torch.randn(600, n) for n in (132, 200)],
+    ),
     "convolution": convolution,
     "linear": long_ragged_linear,
     "gated": PROGRAMS["gated_pair"],

@@ -143,7 +143,11 @@ class Compilers(NamedTuple):
 
 
 def trace_aten(
-    module: fx.GraphModule, inputs: Sequence[Any], table: Any, choose: Choice, compilers: Compilers
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    table: Any,
+    split: Callable[..., Any],
+    compilers: Compilers,
 ) -> Callable[..., Any]:
     """Runs AOTAutograd, which hands each functional ATen graph to one of the compilers."""
     from torch._dynamo.backends.common import aot_autograd
@@ -159,7 +163,7 @@ def trace_aten(
         fw_compiler=partial(compile_aten, compilers.forward),
         bw_compiler=partial(compile_aten, compilers.backward),
         decompositions=table,
-        partition_fn=partial(partition, choose),
+        partition_fn=split,
         keep_inference_input_mutations=True,
     )
     # By default backward would inherit the caller's autocast, and free what a retained graph needs.

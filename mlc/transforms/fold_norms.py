@@ -15,7 +15,7 @@ from mlc.dialects.types import DType, type_of
 from mlc.targets import target_of
 from mlc.transforms.freeze import frozen_values
 from mlc.transforms.projections import Projection, projections
-from mlc.transforms.rewriting import finite_size, reshaped_from, rewrite
+from mlc.transforms.rewriting import finite_size, map_operands, reshaped_from, rewrite
 
 _LARGEST_WEIGHT = 2.0**14
 
@@ -117,20 +117,15 @@ def _row_sums(norm: _Norm) -> dict[graph.ReduceOp, list[SSAValue]] | None:
             (len(op.type.shape) - 1,),
         ):
             return None
-        match _operands(op.operands[0], "mul"):
-            case [a, b] if a is b and _operands(a, "sub")[:1] == [x]:
-                found[op] = _operands(a, "sub")[1:]
+        match map_operands(op.operands[0], "mul"):
+            case [a, b] if a is b and map_operands(a, "sub")[:1] == [x]:
+                found[op] = map_operands(a, "sub")[1:]
                 pending += found[op]
             case factors if op.operands[0] is x or factors == [x, x]:
                 found[op] = []
             case _:
                 return None
     return found
-
-
-def _operands(value: SSAValue, function: str) -> list[SSAValue]:
-    op = value.owner
-    return list(op.operands) if isinstance(op, core.MapOp) and op.function == function else []
 
 
 def _run_sums(terms: SSAValue, build: Builder) -> SSAValue:

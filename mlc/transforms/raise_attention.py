@@ -1,6 +1,5 @@
 """Finds attention that a model spells out as matmul, softmax, matmul."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -15,7 +14,7 @@ from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import tensor, type_of
 from mlc.targets import target_of
-from mlc.transforms.rewriting import rewrite, through_views
+from mlc.transforms.rewriting import map_operands, rewrite, through_views
 
 _LONGEST_MODIFIER = 32
 
@@ -80,12 +79,6 @@ def _is_reshape(index: Index, source: Shape, shape: Shape) -> bool:
     return same_order and source[-2:] == shape[-2:]
 
 
-def _map_operands(value: SSAValue, function: str) -> Sequence[SSAValue]:
-    producer = value.owner
-    is_wanted = isinstance(producer, core.MapOp) and producer.function == function
-    return producer.operands if is_wanted else ()  # pyright: ignore[reportAttributeAccessIssue]
-
-
 def _is_row_reduction(value: SSAValue, kind: str, source: SSAValue) -> bool:
     op = value.owner
     return (
@@ -104,15 +97,15 @@ def _softmax_of(weights: SSAValue) -> tuple[SSAValue, list[object]] | None:
             return None
         if not type_of(source).dtype.is_float:
             return None
-        if not (uncast := _map_operands(source, "cast")):
+        if not (uncast := map_operands(source, "cast")):
             break
         (weights,) = uncast
-    match _map_operands(source, "div"):
+    match map_operands(source, "div"):
         case [powers, total] if _is_row_reduction(total, "sum", powers):
-            shifted = _map_operands(powers, "exp")
+            shifted = map_operands(powers, "exp")
         case _:
             return None
-    match _map_operands(shifted[0], "sub") if shifted and len(users(powers)) == 2 else ():
+    match map_operands(shifted[0], "sub") if shifted and len(users(powers)) == 2 else ():
         case [scores, top] if _is_row_reduction(top, "max", scores):
             return scores, [shifted[0].owner, top.owner]
     return None

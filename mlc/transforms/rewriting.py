@@ -72,6 +72,12 @@ def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
     )
 
 
+def map_operands(value: SSAValue, function: str) -> list[SSAValue]:
+    """What `value` is that function of, or nothing if it is not."""
+    op = value.owner
+    return list(op.operands) if isinstance(op, core.MapOp) and op.function == function else []
+
+
 def finite_size(value: SSAValue, build: Builder) -> SSAValue:
     """The absolute value, or 0 if that is not finite: one such element must not spoil a scale."""
     size = build.map("abs", value)

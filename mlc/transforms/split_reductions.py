@@ -1,5 +1,6 @@
 """Spreads a reduction with few, long rows over the whole GPU."""
 
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -12,10 +13,13 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.transforms.lookups import scatter_in_order
-from mlc.transforms.rewriting import rewrite
+from mlc.transforms.rewriting import map_operands, rewrite
 
 _ELEMENTS_PER_BLOCK = 8192
 _COLUMNS_PER_BLOCK = 64
+_LONGEST_SOFTMAX = 16384
+"""A longer row does not stay in registers between its maximum and its sum."""
+_SOFTMAX_PIECE = 4096
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class SplitReductions(ModulePass):
             if not isinstance(op, graph.ReduceOp):
                 return None
             source = type_of(op.operands[0])
+            if (row := _softmax_row(op)) and sizes.hint(source.shape[-1]) > _LONGEST_SOFTMAX:
+                return _softmax_in_pieces(op, *row, build)
             inner = expr.product(source.shape[max(op.dims, default=0) + 1 :])
             # Where the kept dimensions are innermost, a block takes several rows to coalesce.
             together = min(sizes.hint(inner), _COLUMNS_PER_BLOCK)
@@ -62,3 +68,32 @@ def _in_pieces(op: graph.ReduceOp, pieces: int, build: Builder) -> SSAValue:
     padded = build.pad(flat, (*row, number * piece + position), pieced, identity)
     partial = build.reduce(op.kind, padded, [len(pieced) - 1])
     return build.reshape(build.reduce(op.kind, partial, [0], op.type.dtype), op.type.shape)
+
+
+def _softmax_row(op: graph.ReduceOp) -> tuple[SSAValue, graph.ReduceOp] | None:
+    """`x` and its maximum, if the op is `sum(exp(x - max(x)))` along rows."""
+    if (op.kind, op.dims) != ("sum", (len(op.type.shape) - 1,)):
+        return None
+    if not (powers := map_operands(op.operands[0], "exp")) or type_of(powers[0]).dtype.is_narrow:
+        return None
+    match map_operands(powers[0], "sub"):
+        case [x, SSAValue(owner=graph.ReduceOp(kind="max", dims=op.dims) as top)]:
+            return (x, top) if top.operands[0] is x else None
+    return None
+
+
+def _softmax_in_pieces(
+    op: graph.ReduceOp, x: SSAValue, top: graph.ReduceOp, build: Builder
+) -> SSAValue:
+    """Each piece takes its powers about its own maximum, so the rows are read only once."""
+    *rows, length = type_of(x).shape
+    pieced, early = (*rows, expr.ceil_div(length, _SOFTMAX_PIECE), _SOFTMAX_PIECE), Builder(top)
+    *row, piece, position = indexing.identity(pieced)
+    pieces = early.pad(x, (*row, piece * _SOFTMAX_PIECE + position), pieced, -math.inf)
+    tops = early.reduce("max", pieces, [len(rows) + 1])
+    shifts = early.map("where", early.map("eq", tops, -math.inf), 0, tops)
+    sums = early.reduce("sum", early.map("exp", early.map("sub", pieces, shifts)), [len(rows) + 1])
+    top.operands[0] = tops = early.reshape(tops, pieced[:-1])
+    factors = build.map("exp", build.map("sub", tops, top.result))
+    terms = build.map("mul", build.reshape(sums, pieced[:-1]), factors)
+    return build.reduce("sum", terms, op.dims, op.type.dtype)

@@ -147,7 +147,7 @@ def attention_code(
     """The hooks and the call of a main loop, its operands, and the constants that every one has."""
     attention, tile = main_loop(file.kernel, Attention), file.kernel.tile
     q, k, _ = attention.operands
-    code = TensorCoreCode(file)
+    code = TensorCoreCode(file, min(tile["n"], head_widths(file.kernel)[1]))
     maps = code.operands(attention.operands, [tile["m"], box_keys, box_keys])
 
     scores = code.score_code(tile["k"])
@@ -165,7 +165,7 @@ def attention_code(
     )
     constants: dict[str, Size] = {
         "WIDTH": head_widths(file.kernel)[0],
-        "BY_LANES": code.by_lanes,
+        "VECTOR": code.vector,
         "CAUSAL": attention.causal,
         "HAS_FACTORS": bool(factors),
         "HAS_STATISTICS": len(attention.results) > 1,

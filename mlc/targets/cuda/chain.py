@@ -100,7 +100,7 @@ def schedules(
 
 def emit(file: KernelFile) -> KernelSource:
     schedule, chain = ChainSchedule.of(file.kernel), main_loop(file.kernel, Chain)
-    code, keys = TensorCoreCode(file), schedule.tile["k"]
+    code, keys = TensorCoreCode(file, _widths(file.kernel, 8)[0]), schedule.tile["k"]
     maps = code.operands(chain.operands, [schedule.tile["m"], keys] * 2)
     scores = code.score_code(keys)
     for number, argument in enumerate(chain.body.args):
@@ -123,7 +123,7 @@ def emit(file: KernelFile) -> KernelSource:
         "KEYS": keys,
         "LOWER": chain.triangle == "lower",
         "UPPER": chain.triangle == "upper",
-        "BY_LANES": code.by_lanes,
+        "VECTOR": code.vector,
         "REGISTERS": launch["registers"],
     }
     for name in ("stages", "row_stages", "consumers", "turns", "backwards"):

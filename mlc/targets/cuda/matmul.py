@@ -34,9 +34,11 @@ class Operands:
         # The tensor cores call an operand transposed if it is not contiguous along the depth.
         self.left_transposed = is_column_major(self.left)
         self.right_transposed = not is_column_major(self.rights[0])
-        self.by_lanes = tensor_cores.goes_by_lanes(kernel)
+        vector = tensor_cores.store_vector(kernel)
+        self.by_lanes = vector == 1
         self.can_weave = (
-            not (self.right_transposed or self.by_lanes or self.is_f32)
+            vector == 8
+            and not (self.right_transposed or self.is_f32)
             and kernel.extents["n"] % 8 == 0
             and len(moving_batch_dims(kernel)) <= 1
         )
@@ -115,7 +117,8 @@ class MatmulSchedule(CudaSchedule):
         return extent * self.tile["k"] * operands.dtype.size
 
     def shared_bytes(self, operands: Operands) -> int:
-        pieces = 2 * (3 * 2 * operands.groups * self.tile["n"] * self.tile["k"] + BARRIER_BYTES)
+        columns = -(-self.tile["n"] // 64) * 64 if operands.right_transposed else self.tile["n"]
+        pieces = 2 * (3 * 2 * operands.groups * columns * self.tile["k"] + BARRIER_BYTES)
         ring = self.stages * (self.stage_bytes(operands) + BARRIER_BYTES)
         return ring + self.staging_bytes + pieces * operands.is_f32
 
@@ -124,7 +127,9 @@ class MatmulSchedule(CudaSchedule):
 
     def faults_for(self, operands: Operands) -> dict[str, bool]:
         rows, columns, groups = self.tile["m"], self.tile["n"], operands.groups
-        row_unit, column_unit = 64 * self.sharers, 64 if operands.right_transposed else 16
+        row_unit, column_unit = 64 * self.sharers, 16
+        if operands.right_transposed:  # Its boxes are 128 bytes wide.
+            column_unit = 32 if operands.is_f32 and groups == 1 else 64
         is_cooperative = not self.pingpong and self.cluster == 1
         chunks = (4 * self.sharers * -(-columns // 32) + self.split - 1) * self.slabs
         sums_fit = chunks * groups * 2048 <= self.stages * self.stage_bytes(operands)
@@ -163,7 +168,7 @@ class MatmulSchedule(CudaSchedule):
 
 def emit(file: KernelFile) -> KernelSource:
     schedule, operands = MatmulSchedule.of(file.kernel), Operands(file.kernel)
-    tile, code = schedule.tile, TensorCoreCode(file)
+    tile, code = schedule.tile, TensorCoreCode(file, schedule.tile["n"])
     rows, columns = (file.kernel.extents[name] for name in "mn")
     # Rows that the matrix does not have are not loaded. What they give is never stored.
     is_short = isinstance(rows, int) and not (operands.left_transposed or operands.is_f32)
@@ -198,8 +203,8 @@ def emit(file: KernelFile) -> KernelSource:
         "GROUPS": operands.groups,
         "UNUSED_ROWS": unused_rows,
         "OVERLAP_M": rows % 8 == 0 or not operands.left_transposed,
-        "OVERLAP_N": columns % 8 == 0 or (code.by_lanes and not operands.right_transposed),
-        "BY_LANES": code.by_lanes,
+        "OVERLAP_N": columns % 8 == 0 or (code.vector == 1 and not operands.right_transposed),
+        "VECTOR": code.vector,
         "FETCH_EARLY": schedule.fetches_early(operands),
         "SPARE": schedule.spare_registers(operands),
         "A_TRANSPOSED": operands.left_transposed,

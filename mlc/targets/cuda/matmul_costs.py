@@ -11,7 +11,7 @@ from mlc.dialects import core, expr, fused, kernel, scalar
 from mlc.dialects.types import type_of
 from mlc.targets.cuda.matmul import MatmulSchedule, Operands
 from mlc.targets.cuda.source import SHARED_BYTES
-from mlc.targets.cuda.tensor_cores import soft_maximum
+from mlc.targets.cuda.tensor_cores import soft_maximum, store_vector
 
 _BYTES_PER_CYCLE = 1950
 _L2_BYTES_PER_CYCLE = 9000
@@ -47,7 +47,8 @@ class MatmulModel:
         )
         self.batches = max(sizes.hint(expr.product(batch)), 1)
         self.steps = max(sizes.hint(self.operands.steps), 1)
-        self.unit = kernel.RUN if definition.reduces_runs else 16
+        is_wide = store_vector(definition) == 4 and not self.operands.is_f32
+        self.unit = kernel.RUN if definition.reduces_runs or is_wide else 16
         ops = kernel.epilogue_of(definition)
         work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
         accesses = [op for op in ops if isinstance(op, kernel.Access)]

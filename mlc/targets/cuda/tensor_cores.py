@@ -47,12 +47,13 @@ class _SlabAxis(Axis):
 
 
 class TensorCoreCode:
-    def __init__(self, file: KernelFile) -> None:
+    def __init__(self, file: KernelFile, columns: int) -> None:
+        """The main loop gives `columns` columns of sums."""
         self.file = file
         self.batch = {n: size for n, size in file.kernel.extents.items() if n not in ("m", "n")}
         self.batch_count = file.index(expr.product(self.batch.values()))
         self.lines: list[str] = []
-        self.by_lanes = goes_by_lanes(file.kernel)
+        self.vector = store_vector(file.kernel, has_whole_chunks=columns % 32 == 0)
 
     def operands(self, windows: Sequence[SSAValue], box_rows: Sequence[int]) -> list[TensorMap]:
         """Adds the function `operand`, which gives the matrices of one batch."""
@@ -73,15 +74,16 @@ class TensorCoreCode:
 
     def epilogue(self, anchor: Op, slabs: int = 1) -> None:
         """Adds `fetch` and `finish`, for a thread's share of 32 columns of each slab."""
-        rows, stride, width = (16, 1, 1) if self.by_lanes else (2, 8, 8)
+        rows, stride, width = (16, 1, 1) if self.vector == 1 else (2, 8, 8)
         code = self.file.code(
-            _SlabAxis("m", slabs * rows, 1, stride, rows), Axis("n", 1, width, 32)
+            _SlabAxis("m", slabs * rows, 1, stride, rows),
+            Axis("n", width // self.vector, self.vector, 16),
         )
         ops, more = epilogue_of(self.file.kernel), ""
         for number, result in enumerate(anchor.results):
             code.values[result] = Held(f"values[{number}]", WHOLE)
         if isinstance(anchor, Matmul):
-            by_row = [] if self.by_lanes else row_loads(ops)
+            by_row = [] if self.vector == 1 else row_loads(ops)
             self._fetch(code, by_row, "fetch_rows", "Index batch, Index m0", "by_row")
             ops, more = [op for op in ops if op not in by_row], ", auto& by_row"
         elif isinstance(anchor, Attention):
@@ -165,11 +167,15 @@ def row_loads(ops: list[Op]) -> list[tiled.LoadOp]:
     return [op for op in early_loads(ops) if "n" not in names(op)]
 
 
-def goes_by_lanes(kernel: Kernel) -> bool:
-    """Whether rows are stored densely but unaligned, so that only neighbouring threads coalesce."""
-    stores = [op.offset for op in kernel.body.ops if isinstance(op, Store)]
-    dense = [address for address in stores if "n" not in expr.symbols(address - expr.symbol("n"))]
-    return any(pattern(address, "n", 8) is not Pattern.CONTIGUOUS for address in dense)
+def store_vector(kernel: Kernel, has_whole_chunks: bool = True) -> int:
+    """How many consecutive columns a thread of the epilogue should have."""
+    n = expr.symbol("n")
+    stores = [op for op in kernel.body.ops if isinstance(op, Store)]
+    dense = [op for op in stores if "n" not in expr.symbols(op.offset - n)]
+    sizes = [type_of(op.buffer).dtype.size for op in dense]
+    vector = 4 if has_whole_chunks and max(sizes, default=0) >= 4 else 8
+    is_aligned = all(pattern(op.offset, "n", vector) is Pattern.CONTIGUOUS for op in dense)
+    return vector if is_aligned else 1
 
 
 def launch_shape(consumers: int, live_values: int, has_assistants: bool = False) -> dict[str, int]:

@@ -112,7 +112,7 @@ class TileCode:
                 case tiled.StoreOp():
                     self.store(op)
                 case tiled.RunReduceOp():  # Neighbouring threads share one run of each row.
-                    self.reduce(op, 1, kernel.RUN // self.axes[1].width, 0)
+                    self.reduce(op, 1, kernel.RUN // self.axes[1].count(Grain.PER_ELEMENT), 0)
                 case _:
                     raise AssertionError(f"{op.name} is not elementwise")
 

@@ -60,10 +60,10 @@ template <bool IN_LOG2> struct Softmax {
   }
 
   // Each row's shift and total, for the rows that a thread has in the epilogue.
-  template <class S, bool INTERLEAVED> DEVICE void find_statistics(float (&found)[2][S::BY_LANES ? 16 : 2][1]) const {
+  template <class S, bool INTERLEAVED> DEVICE void find_statistics(float (&found)[2][rows_of_thread(S::VECTOR)][1]) const {
     if constexpr (S::HAS_STATISTICS) EACH(2, 2) {
       float value = i ? total(j) : shift(j) * (IN_LOG2 ? 1 / LOG2_E : 1);
-      if constexpr (!S::BY_LANES) found[i][j][0] = value;
+      if constexpr (S::VECTOR > 1) found[i][j][0] = value;
       else UNROLL for (int source = 0; source < 8; ++source)
         found[i][8 * j + row_of<INTERLEAVED>(source)][0] = bit_cast<float>(shuffle(bit_cast<u32>(value), 4 * source));
     }
@@ -236,9 +236,9 @@ DEVICE void attention(u32 batches, u32 queries, u32 keys, float scale, Operand o
       auto v = next;
       start_output(v.slot());
 
-      float statistics[2][S::BY_LANES ? 16 : 2][1];
+      float statistics[2][rows_of_thread(S::VECTOR)][1];
       softmax.template find_statistics<S, false>(statistics);
-      auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH, false, S::BY_LANES>(
+      auto epilogue = make_epilogue<1, 1, S::VALUE_WIDTH, false, S::VECTOR>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
           [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, statistics); },
           own_rows, 0);

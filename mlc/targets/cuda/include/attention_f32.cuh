@@ -150,9 +150,9 @@ DEVICE void attention_f32(u32 batches, u32 queries, u32 keys, float scale, Opera
         }
       }
 
-      float statistics[2][S::BY_LANES ? 16 : 2][1];
+      float statistics[2][rows_of_thread(S::VECTOR)][1];
       softmax.template find_statistics<S, true>(statistics);
-      auto epilogue = make_epilogue<1, 1, S::COLUMNS, true, S::BY_LANES>(
+      auto epilogue = make_epilogue<1, 1, S::COLUMNS, true, S::VECTOR>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
           [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, statistics); },
           at.m + 64 * consumer, at.n);

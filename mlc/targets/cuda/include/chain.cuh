@@ -122,7 +122,7 @@ DEVICE void chain(u32 batches, u32 rows, u32 keys, Operand operand, FetchScores 
       start_sums(b.slot());
       wgmma_commit();
 
-      auto epilogue = make_epilogue<1, S::RESULTS, S::COLUMNS, false, S::BY_LANES>(
+      auto epilogue = make_epilogue<1, S::RESULTS, S::COLUMNS, false, S::VECTOR>(
           [&](u32 m, u32 n) INLINE { return fetch(at.batch, m, n); },
           [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values); },
           own_rows, 0);

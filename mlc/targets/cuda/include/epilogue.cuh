@@ -14,19 +14,23 @@ template <bool INTERLEAVED = false> DEVICE u32 first_row() {
   return thread / 32 * 16 + row_of<INTERLEAVED>(thread % 32 / 4);
 }
 
+DEVICE constexpr int rows_of_thread(int vector) { return vector == 1 ? 16 : 2; }
+
 // Runs a generated epilogue over a warpgroup's accumulators: SLABS of 64 rows, each holding GROUPS
 // results of COLUMNS columns side by side. It takes a chunk of 32 columns at a time.
 //
 // The tensor cores leave each thread with pairs of columns, and the epilogue wants 8 consecutive
 // ones of two rows, 8 rows apart, in each slab. Either the right operand's columns were loaded in an
 // order that makes the pairs consecutive (DIRECT), or each warp passes them through shared memory.
-// Where rows are not aligned for 8 columns, BY_LANES gives a thread one column of the warp's 16 rows.
+// That is for a VECTOR of 8. With 4, a thread has two runs of 4 columns, 16 apart, so that stores of
+// floats fill whole sectors. With 1, for rows that are not aligned, it has one column of 16 rows.
 //
 // `fetch(m, n)` starts the epilogue's loads for a chunk, and `finish(m, n, fetched, values)` does
 // the rest. Fetches run as far ahead as SPARE registers, and those of finished chunks, allow.
-template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, bool DIRECT, int SPARE, class Fetch, class Finish>
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, int VECTOR, bool DIRECT, int SPARE, class Fetch, class Finish>
 struct Epilogue {
-  static constexpr int CHUNKS = ceil_div(COLUMNS, 32), ROWS = BY_LANES ? 16 : 2, WIDTH = BY_LANES ? 1 : 8;
+  static constexpr bool BY_LANES = VECTOR == 1;
+  static constexpr int CHUNKS = ceil_div(COLUMNS, 32), ROWS = rows_of_thread(VECTOR), WIDTH = BY_LANES ? 1 : 8;
   Fetch fetch;
   Finish finish;
   u32 row, first_column;
@@ -37,7 +41,7 @@ struct Epilogue {
 
   DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
     row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
-    first_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * 8);
+    first_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * VECTOR);
   }
 
   DEVICE u32 column(int chunk) const { return first_column + chunk * 32 - 16 * is_idle(chunk); }
@@ -85,8 +89,11 @@ struct Epilogue {
         v[row][0] = lane % 2 ? b : a, v[row + 8][0] = lane % 2 ? d : c;
       }
     } else {
-      UNROLL for (int j = 0; j < 4; ++j)
-        load_shared4(place + lane % 4 * 512 + (lane ^ j) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        u32 pair = VECTOR == 8 ? lane % 4 : lane % 4 / 2 + j / 2 * 2;
+        u32 source = lane / 4 * 4 + (VECTOR == 8 ? j : lane % 2 * 2 + j % 2);
+        load_shared4(place + pair * 512 + (source ^ pair) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
+      }
     }
   }
 
@@ -143,10 +150,10 @@ struct Epilogue {
   }
 };
 
-template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, bool BY_LANES, bool DIRECT = false, int SPARE = 16,
+template <int SLABS, int GROUPS, int COLUMNS, bool INTERLEAVED, int VECTOR, bool DIRECT = false, int SPARE = 16,
           class Fetch, class Finish>
 DEVICE auto make_epilogue(Fetch fetch, Finish finish, u32 m, u32 n) {
-  return Epilogue<SLABS, GROUPS, COLUMNS, INTERLEAVED, BY_LANES, DIRECT, SPARE, Fetch, Finish>(fetch, finish, m, n);
+  return Epilogue<SLABS, GROUPS, COLUMNS, INTERLEAVED, VECTOR, DIRECT, SPARE, Fetch, Finish>(fetch, finish, m, n);
 }
 
 }  // namespace mlc

@@ -30,8 +30,8 @@ struct Patches {
 // EXTENT rows or columns of an operand, DEPTH deep, as boxes of 128-byte rows one after another.
 // The tensor cores call it transposed if it is not contiguous along the depth.
 template <class T, int EXTENT, int DEPTH, bool TRANSPOSED> struct OperandTile {
-  static constexpr int BYTES = EXTENT * DEPTH * sizeof(T), ROW = ROW_BYTES / sizeof(T);
   static constexpr int INNER = TRANSPOSED ? EXTENT : DEPTH, OUTER = TRANSPOSED ? DEPTH : EXTENT;
+  static constexpr int ROW = ROW_BYTES / sizeof(T), BYTES = (INNER + ROW - 1) / ROW * OUTER * ROW_BYTES;
 
   // Calls `visit(offset, inner, outer)` for one of PARTS parts of each box.
   template <int PARTS, class Visit> static DEVICE void for_boxes(int first, int k, int part, Visit visit) {
@@ -135,7 +135,7 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
   DEVICE void compute(u32 tile, u32 row, u32 staging, Fetch fetch, Finish finish, Multiply multiply) const {
     Corner at = corner(tile);
     decltype(fetch.rows(0, 0)) by_row;
-    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS, INTERLEAVED, S::BY_LANES, S::DIRECT, S::SPARE>(
+    auto epilogue = make_epilogue<SLABS, S::GROUPS, S::COLUMNS, INTERLEAVED, S::VECTOR, S::DIRECT, S::SPARE>(
         [&](u32 m, u32 n) INLINE { return fetch.chunk(at.batch, m, n); },
         [&](u32 m, u32 n, auto& fetched, auto& values) INLINE { finish(at.batch, m, n, fetched, values, by_row); },
         at.m + row, at.n);
