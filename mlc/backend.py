@@ -16,10 +16,13 @@ from mlc.errors import UnsupportedError
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
-from mlc.importers.fx import Interface, import_graph, with_literals
+from mlc.importers.fx import Imported, Interface, import_graph, with_literals
 from mlc.importers.masks import drop_constant_masks
 from mlc.importers.partition import saved_values
+from mlc.importers.parts import compile_parts, operators_of
 from mlc.options import Options, parse_options
+from mlc.runtime.arguments import Signature
+from mlc.runtime.executable import Executable
 from mlc.runtime.tensors import Overlaps, placements
 
 BoxedFunction = Callable[[list[Any]], Sequence[Any]]
@@ -116,9 +119,43 @@ def _compile_aten(
     except UnsupportedError as error:
         if options.strict:
             raise
-        boxed = _boxed(_fall_back(options, module, str(error)))
+        boxed = _boxed(_in_parts(options, module, weights, str(error)))
     boxed._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
     return boxed
+
+
+def _in_parts(
+    options: Options, module: fx.GraphModule, weights: Mapping[int, str], reason: str
+) -> Callable[..., Any]:
+    def compile_part(part: fx.GraphModule, inputs: list[fx.Node]) -> Callable[..., Sequence[Any]]:
+        held = {n: x.name for n, x in enumerate(inputs) if x.name in weights.values()}
+        imported = import_graph(part, Interface(held), strict=False)
+        executable, signature = _built(options, imported), Signature(imported.module)
+
+        def run(_: torch.device, *arguments: Any) -> Sequence[Any]:
+            return executable.main(imported.device, *arguments)
+
+        def compiled_part(*arguments: Any) -> Sequence[Any]:
+            # What PyTorch has computed may have other strides than tracing expected.
+            return signature.call(run, arguments)
+
+        return compiled_part
+
+    parts = compile_parts(module, compile_part)
+    if parts is None:
+        return _fall_back(options, module, reason)
+    names = ", ".join(operators_of(parts))
+    logging.getLogger("mlc").warning("mlc: PyTorch runs %s, because %s", names, reason)
+    return parts.forward
+
+
+def _built(options: Options, imported: Imported) -> Executable:
+    compilation.configure(imported.module, options, imported.device)
+    with torch_hooks.real_tensors():  # The autotuner runs kernels.
+        executable = compilation.build(imported.module)
+    if executable.kernels.sources:
+        executable.kernels.on(imported.device)
+    return executable
 
 
 def _boxed(function: Callable[..., Sequence[Any]]) -> BoxedFunction:
@@ -133,12 +170,7 @@ def _boxed(function: Callable[..., Sequence[Any]]) -> BoxedFunction:
 def _compiled(options: Options, module: fx.GraphModule, interface: Interface) -> BoxedFunction:
     imported = import_graph(module, interface, options.strict)
     device, constants, literals = imported.device, imported.constants, imported.literal_results
-    compilation.configure(imported.module, options, device)
-    with torch_hooks.real_tensors():  # The autotuner runs kernels.
-        executable = compilation.build(imported.module)
-    if executable.kernels.sources:
-        executable.kernels.on(device)
-    function = executable.boxed(interface.name)
+    function = _built(options, imported).boxed(interface.name)
 
     def run(arguments: list[Any]) -> Sequence[Any]:
         arguments += constants

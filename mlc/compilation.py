@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc import autotuner, debug, pipeline
 from mlc.collector import collector_paused
 from mlc.dialects import core, kernel
-from mlc.dialects.functions import entry_function
+from mlc.dialects.functions import repeated_functions
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import print_module
 from mlc.options import Options
@@ -34,7 +34,7 @@ class Report:
 
     @classmethod
     def of(cls, module: ModuleOp) -> "Report":
-        ops = list(entry_function(module).body.ops)
+        ops = [op for function in repeated_functions(module) for op in function.body.ops]
         externs = [op for op in ops if isinstance(op, core.ExternOp)]
         return cls(
             len(kernel.kernels_of(module)),
@@ -74,11 +74,15 @@ def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
 def lower_to(module: ModuleOp, until: str) -> None:
     """Runs the pipeline, with the autotuner in place of the cost model if the module asks."""
     pipeline.check_level(until)
-    is_due = level_of(module) in LEVELS[:2] and until in LEVELS[2:]
-    if is_due and core.config_of(module).autotune and torch.cuda.is_available():
-        pipeline.lower_to(module, "fused")
-        autotuner.tune(module, timing.default_device())
+    if level_of(module) in LEVELS[:2] and until in LEVELS[2:]:
+        fuse_and_tune(module)
     pipeline.lower_to(module, until)
+
+
+def fuse_and_tune(module: ModuleOp) -> None:
+    pipeline.lower_to(module, "fused")
+    if core.config_of(module).autotune and torch.cuda.is_available():
+        autotuner.tune(module, timing.default_device())
 
 
 def lower_and_emit(module: ModuleOp, dump: Path | None = None) -> dict[str, str]:

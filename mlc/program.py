@@ -19,15 +19,25 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc import compilation, evaluator, pipeline
 from mlc.collector import collector_paused
 from mlc.compilation import Report
-from mlc.dialects.functions import INIT, entry_function, init_operands
-from mlc.dialects.levels import level_of
+from mlc.dialects import core
+from mlc.dialects.functions import (
+    BACKWARD,
+    FORWARD,
+    INIT,
+    entry_function,
+    function_named,
+    init_operands,
+)
+from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import parse_module, print_module, read_text
-from mlc.errors import ArgumentError, OptionError, UnsupportedError
+from mlc.errors import ArgumentError, OptionError
 from mlc.importers.exported import export, import_exported
 from mlc.importers.fx import with_literals
+from mlc.kernel_files import kernel_files
 from mlc.options import parse_options
 from mlc.runtime.arguments import Signature
 from mlc.runtime.executable import Executable
+from mlc.runtime.gradients import Runnable, call_with_gradients
 from mlc.runtime.tensors import flat, restrided
 
 
@@ -99,25 +109,40 @@ class Program:
 
     def evaluate(self, *args: Any) -> Any:
         """Runs the reference evaluator, on the CPU. Results go to the arguments' device."""
-        signature = Signature(self.module)
+        return self._call(self._runnables(self._evaluator), args)
 
+    def _evaluator(self, function: core.FuncOp, signature: Signature) -> Callable[..., Any]:
         def run(device: torch.device, *arguments: Any) -> list[Any]:
             moved = [_on_cpu(x) if isinstance(x, Tensor) else x for x in arguments]
             sizes = dict(signature.sizes(moved))
-            if (positions := init_operands(entry_function(self.module))) is not None:
+            if (positions := init_operands(function)) is not None:
                 moved += evaluator.evaluate(self.module, [moved[p] for p in positions], sizes, INIT)
-            results = evaluator.evaluate(
-                self.module, moved, sizes, entry_function(self.module).symbol
-            )
+            results = evaluator.evaluate(self.module, moved, sizes, function.symbol)
             for number in signature.written if device.type != "cpu" else ():
                 arguments[number].copy_(moved[number])
             return [x.to(device) if isinstance(x, Tensor) else x for x in results]
 
-        return self._call(signature, run, args)
+        return run
+
+    def _runnables(self, runner: Callable[[core.FuncOp, Signature], Any]) -> list[Runnable]:
+        """The entry, and `@backward` if it follows that."""
+        entry = entry_function(self.module)
+        backward = function_named(self.module, BACKWARD) if entry.symbol == FORWARD else None
+        signatures = {f: Signature(self.module, f) for f in (entry, backward) if f}
+        return [Runnable(signature, runner(f, signature)) for f, signature in signatures.items()]
 
     def emit(self) -> dict[str, str]:
         """Finishes lowering, and gives each source file by name."""
         return compilation.lower_and_emit(self.module.clone())
+
+    def kernel_files(self) -> dict[str, str]:
+        """For each kernel, a Python file by name that makes its own arguments and times it."""
+        if self.level not in LEVELS[:2]:
+            raise OptionError(f"kernel files need the graph or the fused level, not {self.level}")
+        module = self.module.clone()
+        compilation.fuse_and_tune(module)
+        pipeline.run_passes(module, pipeline.parse_passes("schedule,alternate"))
+        return kernel_files(module)
 
     def build(self) -> BuiltProgram:
         """Finishes lowering, and gives a function that runs the emitted kernels."""
@@ -142,7 +167,8 @@ class Program:
                 os.replace(weights, path.with_suffix(".safetensors"))
             os.replace(text, path)
 
-    def _call(self, signature: Signature, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def _call(self, functions: Sequence[Runnable], args: Sequence[Any]) -> Any:
+        signature = functions[0].signature
         leaves, calling = self._calling.flatten(args), self._calling
         wanted = signature.weights.count(None) + len(calling.fixed_inputs)
         if len(leaves) != wanted:
@@ -161,7 +187,11 @@ class Program:
             ]
         except KeyError as error:
             raise ArgumentError(f"the weight {error} is missing") from None
-        results = with_literals(signature.call(run, arguments), calling.literal_results)
+        if len(functions) == 1:
+            results = functions[0](arguments)
+        else:
+            results = call_with_gradients(functions[0], functions[1], self.weights, arguments)
+        results = with_literals(results, calling.literal_results)
         if calling.result_structure is not None:
             return tree_unflatten(results, calling.result_structure)
         return results[0] if len(results) == 1 else tuple(results)
@@ -171,17 +201,16 @@ class BuiltProgram:
     """Runs on the device that its arguments are on. Kernels compile at the first call."""
 
     def __init__(self, program: Program, executable: Executable, report: Report) -> None:
-        self._program, self._executable, self._signature = (
-            program,
-            executable,
-            Signature(program.module),
+        self._program, self._executable = program, executable
+        self._functions = program._runnables(
+            lambda function, _: executable.function(function.symbol)
         )
         self.report = report
         self.directory = executable.directory
         """Where the emitted sources are."""
 
     def __call__(self, *args: Any) -> Any:
-        return self._program._call(self._signature, self._executable.main, args)
+        return self._program._call(self._functions, args)
 
     def cubins(self, arch: int = 90) -> dict[str, bytes]:
         """Each kernel's machine code. This needs no GPU."""
@@ -231,7 +260,9 @@ def _apart(args: Sequence[Any]) -> Any:
         address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
         is_shared = address and address in seen
         seen.add(address)
-        return restrided(tensor.detach(), tensor.stride()) if is_shared else tensor
+        if not is_shared:
+            return tensor
+        return restrided(tensor.detach(), tensor.stride()).requires_grad_(tensor.requires_grad)
 
     return tree_map_only(Tensor, alone, args)
 
@@ -261,10 +292,6 @@ def lower(
     """Traces `model` on `args` with `torch.export`, and lowers it to the level `until`."""
     settings = parse_options(options)
     pipeline.check_level(until)
-    if backward:
-        raise UnsupportedError(
-            "mlc.lower cannot give a backward function yet; train with torch.compile"
-        )
     if not isinstance(args, tuple | list):
         raise OptionError(
             f"args must be a tuple of the model's arguments, not a {type(args).__name__}"
@@ -273,9 +300,9 @@ def lower(
         exported = (
             model
             if isinstance(model, ExportedProgram)
-            else export(model, _apart(args), dynamic_shapes)
+            else export(model, _apart(args), dynamic_shapes, backward)
         )
-        imported = import_exported(exported, settings.strict)
+        imported = import_exported(exported, settings.strict, backward)
         module = imported.graph.module
         compilation.configure(module, settings, imported.graph.device)
         compilation.lower_to(module, until)

@@ -618,3 +618,43 @@ def cpu_scalars_change_between_calls(compile, device):
 
     run, x = compile(scale), Random(47, device).randn(5, 9)
     return [run(x, torch.tensor(factor)) for factor in (0.5, -3.0, 7.0)]
+
+
+# Writes between forward and backward
+
+
+@scenario()
+def input_and_result_are_overwritten_before_backward(compile, device):
+    """Backward depends on no tensor of the caller's that eager would not have saved."""
+
+    def model(x, weight):
+        hidden = (x + 1) @ weight
+        return hidden, (hidden * 2).sin() * (hidden * 3).cos()
+
+    random = Random(50, device)
+    x, weight = random.randn(3, 5), random.randn(5, 5, grad=True)
+    hidden, result = compile(model)(x, weight)
+    x.zero_()
+    return torch.autograd.grad(hidden.relu_().sum() + result.sum(), weight)
+
+
+@scenario()
+def differentiable_input_is_written(compile, device):
+    def model(hidden):
+        hidden.t()[1:].mul_(3)
+        return hidden[0], hidden.sin()
+
+    x = Random(51, device).randn(4, 5, grad=True)
+    row, waves = compile(model)(hidden := x * 1)
+    (row.sum() + waves.sum() + hidden.cos().sum()).backward()
+    return row, waves, hidden, x.grad, shares_storage(row, hidden)
+
+
+@scenario()
+def equal_gradients_accumulate_apart(compile, device):
+    """Two weights that get the same gradient do not end up sharing its memory."""
+    random, run = Random(52, device), compile(lambda a, b: (a + b).view(2, 2).exp())
+    a, b = random.randn(4, grad=True), random.randn(4, grad=True)
+    for _ in range(2):
+        run(a, b).sum().backward()
+    return a.grad, b.grad, shares_storage(a.grad, b.grad)

@@ -165,7 +165,7 @@ def uses_complex_numbers(x):
 def test_a_graph_that_cannot_be_described_runs_in_pytorch_and_says_so(model, caplog):
     x = randn(8)
     torch.testing.assert_close(mlc.compile(model)(x), model(x))
-    assert "PyTorch runs a whole graph" in caplog.text
+    assert "PyTorch runs" in caplog.text
     with pytest.raises(BackendCompilerFailed, match="UnsupportedError"):
         mlc.compile(model, strict=True)(x)
 

@@ -8,7 +8,7 @@ from torch import nn, randn
 
 import mlc
 from mlc.dialects.levels import LEVELS
-from mlc.errors import ArgumentError, OptionError, UnsupportedError
+from mlc.errors import ArgumentError, OptionError
 from tests.support import assert_every_level_parses_back, check, half
 
 
@@ -69,8 +69,6 @@ def test_wrong_passes_and_levels_are_named():
         program.lower("graph")
     with pytest.raises(OptionError, match="args must be a tuple"):
         mlc.lower(torch.sin, randn(3))
-    with pytest.raises(UnsupportedError, match="backward"):
-        mlc.lower(*small_model(), backward=True)
 
 
 def test_changed_weights_are_seen(device, target):

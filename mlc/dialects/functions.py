@@ -4,8 +4,12 @@
 Its results are the last arguments of `@main`: the weights `"@init.0"`, `"@init.1"`, and so on.
 
 `@backward` computes gradients. It owns its arguments, and lets go of each when it is done with it.
+Beside `@forward`, it takes weights by name, results of `@forward` as `"@forward.3"` and so on, and
+a gradient for each of the first results, which are the model's own. It gives a gradient for each
+argument of `@forward`. Where there is none, `size<0>` holds the place.
 """
 
+import re
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
@@ -13,9 +17,20 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from mlc.dialects import core, graph, host, kernel
 from mlc.dialects.op import Op
+from mlc.dialects.types import SizeType
 from mlc.errors import InvalidIRError
 
 MAIN, INIT, FORWARD, BACKWARD = "main", "init", "forward", "backward"
+NO_GRADIENT = SizeType(0)
+
+
+def saved_name(number: int) -> str:
+    return f"@{FORWARD}.{number}"
+
+
+def saved_number(weight: str) -> int | None:
+    found = re.fullmatch(rf"@{FORWARD}\.([0-9]+)", weight)
+    return int(found[1]) if found else None
 
 
 def folded_name(number: int) -> str:
@@ -49,7 +64,7 @@ def runnable_functions(module: ModuleOp) -> list[core.FuncOp]:
 
 def is_held(weight: str | None) -> bool:
     """Whether an argument of `@backward` with this name outlives the call in any case."""
-    return weight is not None and not weight.startswith(f"@{FORWARD}.")
+    return weight is not None and saved_number(weight) is None
 
 
 def own_arguments(function: core.FuncOp) -> Sequence[BlockArgument]:

@@ -15,7 +15,7 @@ from mlc.dialects.types import TensorType, type_of
 def exclude_unsafe_sizes(module: ModuleOp) -> None:
     """Tracing takes each size to be at least 2. This allows 1 and 0 where they are in range."""
     sizes = core.Sizes(module)
-    ops = list(core.ops_of(core.main_function(module).body))
+    ops = [op for function in core.functions(module) for op in core.ops_of(function.body)]
     for name, declaration in sizes.symbols.items():
         for value in reversed(range(declaration.lowest, min(2, declaration.hint))):
             if not all(_stays_in_range(op, sizes.hints | {name: value}) for op in ops):

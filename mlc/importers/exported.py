@@ -1,8 +1,10 @@
 """Imports a model through `torch.export`."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -11,13 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import TreeSpec
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import TreeSpec, tree_leaves
 
 from mlc.errors import UnsupportedError
 from mlc.importers.assumptions import exclude_unsafe_sizes
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
+from mlc.importers.joint import import_joint
 from mlc.importers.torch_hooks import eager_convolution_layouts
 
 
@@ -52,24 +56,56 @@ def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return twin
 
 
-def export(model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
+def export(
+    model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any, backward: bool
+) -> ExportedProgram:
     if not isinstance(model, nn.Module):
         is_named = isinstance(dynamic_shapes, dict)
         names = list(inspect.signature(model).parameters)[: len(args)] if is_named else ()
         by_position = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
         model, dynamic_shapes = _Function(model), by_position and (tuple(by_position),)
-    with torch.no_grad(), eager_convolution_layouts():
-        return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
+    used = _TrainedTensors()
+    watching = used if backward else nullcontext()
+    with torch.set_grad_enabled(backward), eager_convolution_layouts(), watching:
+        program = torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
+    for name, constant in program.constants.items() if backward else ():
+        if isinstance(constant, Tensor):
+            program.constants[name] = used.tensors.get(_place(constant), constant)
+    return program
 
 
-def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
+class _TrainedTensors(TorchFunctionMode):
+    """Export detaches the weights that no module owns, so this finds the originals."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[object, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if type(x) in (Tensor, nn.Parameter) and x.requires_grad:
+                self.tensors[_place(x)] = x
+        return func(*args, **kwargs or {})
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
     with torch.no_grad(), eager_convolution_layouts(), warnings.catch_warnings():
         # PyTorch's own copying of the program sets this off.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        program = program.run_decompositions(
+        return program.run_decompositions(
             decompositions(LOWERINGS, torch.export.default_decompositions())
         )
-    graph, signature = program.graph, program.graph_signature
+
+
+def import_exported(program: ExportedProgram, strict: bool, backward: bool) -> ImportedModel:
+    program = program if backward else _decomposed(program)
+    # The graph is edited, and may be the caller's own.
+    module = copy.deepcopy(program.graph_module) if backward else program.graph_module
+    graph, signature = module.graph, program.graph_signature
     inputs = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs))
     supplied = [node for node, spec in inputs if spec.kind is InputKind.USER_INPUT]
     examples = {node: node.meta.get("val") for node in supplied}
@@ -87,11 +123,19 @@ def import_exported(program: ExportedProgram, strict: bool) -> ImportedModel:
         elif spec.kind is not OutputKind.USER_OUTPUT:
             raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}")
     interface = Interface(names, updates, program.range_constraints, is_guarded=False)
-    imported = import_graph(program.graph_module, interface, strict)
+    available: dict[str, Any] = {**program.state_dict, **program.constants}
+    if not backward:
+        imported = import_graph(module, interface, strict)
+        constants = dict(zip((x.name for x in graph.find_nodes(op="get_attr")), imported.constants))
+    elif updates:
+        raise UnsupportedError("backward needs a program that writes its buffers in place")
+    else:
+        for position, name in names.items():  # A constant was traced without.
+            inputs[position][0].meta["val"].requires_grad_(available[name].requires_grad)
+        imported, constants = import_joint(module, interface, strict)
     exclude_unsafe_sizes(imported.module)
 
-    available: dict[str, Any] = {**program.state_dict, **program.constants}
     weights = {name: available[name] for name in names.values()}
-    weights |= zip((node.name for node in graph.find_nodes(op="get_attr")), imported.constants)
+    weights.update(constants)
     fixed_inputs = {supplied.index(node): examples[node] for node in fixed}
     return ImportedModel(imported, weights, fixed_inputs, *program.call_spec)

@@ -61,9 +61,11 @@ class Interface:
     name: str = "main"
 
 
-def import_graph(module: fx.GraphModule, interface: Interface, strict: bool) -> Imported:
+def import_graph(
+    module: fx.GraphModule, interface: Interface, strict: bool, symbols: Symbols | None = None
+) -> Imported:
     """Raises `UnsupportedError` for a graph that mlc's types cannot describe."""
-    return _Importer(module, interface, strict).run()
+    return _Importer(module, interface, strict, symbols or Symbols(interface.ranges)).run()
 
 
 def with_literals(results: Sequence[Any], literals: Mapping[int, Any]) -> list[Any]:
@@ -75,9 +77,11 @@ def with_literals(results: Sequence[Any], literals: Mapping[int, Any]) -> list[A
 
 
 class _Importer:
-    def __init__(self, module: fx.GraphModule, interface: Interface, strict: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, interface: Interface, strict: bool, symbols: Symbols
+    ) -> None:
         self.module, self.interface, self.strict = module, interface, strict
-        self.symbols = Symbols(interface.ranges)
+        self.symbols = symbols
         self.block = Block()
         self.build = Builder(self.block)
         self.weights: list[str | None] = []
@@ -120,7 +124,7 @@ class _Importer:
             self.check_claims()
         function = core.FuncOp(body=self.block, symbol=self.interface.name, weights=self.weights)
         literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
-        module = ModuleOp([*self.symbols.declarations, function])
+        module = ModuleOp([*(op.clone() for op in self.symbols.declarations), function])
         return Imported(module, self.device, self.constants, literals)
 
     def check_claims(self) -> None:

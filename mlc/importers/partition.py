@@ -68,9 +68,9 @@ class _Costs:
                 before = (self.depths[source] for source in node.all_input_nodes)
                 self.depths[node] = max(before, default=0) + _is_barrier(node)
         self.scores = {node for end in self.early for node in _attention_scores(end, joint)}
-        self.written = {
-            node.args[0] for node in joint.graph.nodes if node.target is _aten.copy_.default
-        } & self.early.keys()
+        exposed = {_base(node) for node in joint.exposed}
+        self.unsafe = joint.written | {node for node in exposed if not self.is_saved_by_eager(node)}
+        """What may have been overwritten by the time that backward runs."""
         self.reads: dict[fx.Node, int] = {}
         """The size of the largest tensor in memory that a node is computed from."""
         for node in self.early:
@@ -85,6 +85,12 @@ class _Costs:
         """Whether something that only the backward graph can compute uses the node."""
         late = (user for user in node.users if user not in self.early and user.op != "output")
         return node in self.joint.backward or any(late)
+
+    def is_saved_by_eager(self, node: fx.Node) -> bool:
+        users = (user for user in _readers(node) if user.op != "output")
+        return any(
+            user not in self.joint.forward or user in self.joint.checkpointed for user in users
+        )
 
     def is_stored(self, node: fx.Node) -> bool:
         """Whether the forward graph writes the node to memory in any case."""
@@ -106,8 +112,8 @@ class _Costs:
         ):
             return None
         size = max(bytes_of(node), 1)
-        if node in self.written or node in self.scores or node in self.joint.checkpointed:
-            return _LAST_RESORT * (size + _LAUNCH)
+        if node in self.unsafe or node in self.scores or node in self.joint.checkpointed:
+            return _LAST_RESORT ** (1 + (node in self.joint.written)) * (size + _LAUNCH)
         if node.op == "placeholder":
             return 0
         return size * (1 + _KEPT + (not self.is_stored(node)))
@@ -135,6 +141,10 @@ def _packet(node: fx.Node) -> Any:
 def _is_view(node: Any) -> bool:
     source = node.args[0] if node.target is operator.getitem else node
     return getattr(source.target, "is_view", False) or _packet(source) is _aten._unsafe_view
+
+
+def _base(node: Any) -> fx.Node:
+    return _base(node.args[0]) if _is_view(node) else node
 
 
 def _is_number(node: fx.Node) -> bool:

@@ -9,11 +9,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from mlc.errors import UnsupportedError
 from mlc.importers.attention import SDPA, traced_attention
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Any]
@@ -79,6 +80,10 @@ class Joint(NamedTuple):
     """What the user has asked to have computed again."""
     kept: set[fx.Node]
     """What must not run twice."""
+    written: set[fx.Node]
+    """The inputs that hold other values once the forward graph has run."""
+    exposed: set[fx.Node]
+    """The results, and the inputs other than weights. The caller may overwrite them."""
 
 
 Choice = Callable[[Joint], list[fx.Node]]
@@ -100,6 +105,8 @@ def partition(
     from torch._functorch import partitioners
 
     stock = partitioners.choose_saved_values_set
+    outputs = tree_leaves(module.graph.output_node().meta.get("desc"))
+    updated = {output.mutated_input for output in outputs if hasattr(output, "mutated_input")}
     for node in module.graph.nodes:
         # PyTorch would replay these inside higher-order ops, which mlc cannot compile.
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
@@ -114,7 +121,17 @@ def partition(
         }
         kept = {n for n in graph.nodes if n.meta.get("recompute") is CheckpointPolicy.MUST_SAVE}
         forward, backward = set(info.required_fw_nodes), set(info.required_bw_nodes)
-        return choose(Joint(graph, forward, backward, again, kept - again))
+        results = tree_leaves(graph.output_node().args)[: options["num_fwd_outputs"]]
+        exposed = {*info.inputs, *(x for x in results if isinstance(x, fx.Node))}
+        exposed -= set(info.static_lifetime_input_nodes)
+        return choose(Joint(graph, forward, backward, again, kept - again, written(graph), exposed))
+
+    def written(graph: fx.Graph) -> set[fx.Node]:
+        """By the graph itself, or by AOTAutograd afterwards."""
+        copies = graph.find_nodes(op="call_function", target=_aten.copy_.default)
+        inputs = graph.find_nodes(op="placeholder")
+        later = {x for x in inputs if x.meta.get("desc") in updated}
+        return later | {copy.args[0] for copy in copies}
 
     with patch.object(partitioners, "choose_saved_values_set", chosen):
         return partitioners.min_cut_rematerialization_partition(module, inputs, **options)
@@ -170,6 +187,33 @@ def trace_aten(
     settings = {"backward_pass_autocast": "off", "donated_buffer": False}
     with attention_kept_whole(), torch._functorch.config.patch(settings):  # pyright: ignore
         return backend(module, inputs)
+
+
+def trace_joint(
+    module: fx.GraphModule, table: Any, choose: Choice
+) -> tuple[fx.GraphModule, fx.GraphModule, list[int]]:
+    """An exported graph's forward and backward graphs, and the results that take a gradient."""
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    graphs: list[fx.GraphModule] = []
+
+    def keep(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
+        graphs.append(graph)
+        return make_boxed_func(graph.forward)
+
+    def refuse(*_: Any) -> Any:
+        raise UnsupportedError("backward is set, but no result depends on what requires a gradient")
+
+    context = TracingContext(detect_fake_mode(inputs))
+    now = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # pyright: ignore
+    with torch.enable_grad(), tracing(context), now:
+        trace_aten(module, inputs, table, choose, Compilers(refuse, keep, keep))
+    metadata: Any = context.fw_metadata
+    if metadata.num_mutated_inp_runtime_indices:
+        raise UnsupportedError("backward is set, and a write to an input takes part in a gradient")
+    forward, backward = graphs
+    return forward, backward, [n for n, x in enumerate(metadata.output_info) if x.requires_grad]
 
 
 def _metadata() -> Any:

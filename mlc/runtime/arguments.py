@@ -25,8 +25,8 @@ from mlc.runtime.tensors import Overlaps, has_strides, restrided
 
 
 class Signature:
-    def __init__(self, module: ModuleOp) -> None:
-        function = entry_function(module)
+    def __init__(self, module: ModuleOp, function: core.FuncOp | None = None) -> None:
+        function = function or entry_function(module)
         arguments, written = own_arguments(function), written_in_place(function)
         self.types: list[Any] = [argument.type for argument in arguments]
         self.weights = function.weights[: len(arguments)]

@@ -50,6 +50,7 @@ def _parser() -> ArgumentParser:
         "mlc compile examples/mlp.py:build --target triton -o build/mlp",
     ).add_argument
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
+    add("--kernel-files", action="store_true", help="also write a file that times each kernel")
 
     add = command(
         "bench",

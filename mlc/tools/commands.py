@@ -14,7 +14,7 @@ from mlc import compilation
 from mlc.dialects import core
 from mlc.dialects.levels import LEVELS
 from mlc.errors import MlcError, OptionError
-from mlc.runtime import timing
+from mlc.runtime import caching, timing
 from mlc.tools import results, tensor_files
 from mlc.tools.models import Model, load_model
 
@@ -45,6 +45,8 @@ def run_model(arguments: Namespace) -> None:
 def compile_model(arguments: Namespace) -> None:
     program, folder = load_model(arguments, runs=False).program, arguments.output
     levels = LEVELS[LEVELS.index(program.level) :]
+    if arguments.kernel_files:
+        caching.write_files(folder, program.kernel_files())
     compilation.lower_and_emit(program.module, dump=folder)
     built, arch = program.build(), core.config_of(program.module).arch
     cubins = built.cubins(arch)

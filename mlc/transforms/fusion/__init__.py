@@ -61,7 +61,9 @@ class _FunctionFuser:
             else:
                 self.call(group, needed)
         self.build.location = returned.location
-        self.build.add(core.ReturnOp(list(map(self.tensor, returned.operands))))
+        # Autograd would take two views of one gradient for two tensors, and accumulate into both.
+        tensors = {value: self.tensor(value) for value in dict.fromkeys(returned.operands)}
+        self.build.add(core.ReturnOp([tensors[value] for value in returned.operands]))
         for op in reversed(old_ops):
             erase(op)
 

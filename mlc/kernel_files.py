@@ -1,0 +1,124 @@
+"""Each kernel as a Python file that makes its own arguments and times itself."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlc import autotuner, pipeline
+from mlc.dialects import core, expr, fused
+from mlc.dialects.builder import users
+from mlc.dialects.literals import Record, format_literal, freeze
+from mlc.dialects.text import parse_module, print_module
+from mlc.dialects.types import SizeType, type_of
+from mlc.runtime import timing
+from mlc.runtime.executable import Executable
+from mlc.targets import target_of
+from mlc.targets.emission import emit_files
+
+_FILE = '''\
+"""The kernel {name}, compiled by mlc.
+
+Run this file to time the kernel on random inputs, or add --all to time each of its schedules.
+"""
+
+from mlc.kernel_files import run
+
+IR = r"""
+{text}"""
+
+# This is what mlc emits for the IR's schedule. It is only here to be read.
+SOURCE = r{quotes}
+{source}{quotes}
+
+if __name__ == "__main__":
+    run(IR)
+'''
+
+
+def kernel_files(module: ModuleOp) -> dict[str, str]:
+    """`module` is at the fused level, and its kernels have their schedules."""
+    files = {}
+    for kernel in (op for op in module.ops if isinstance(op, fused.KernelOp)):
+        alone = _alone(kernel)
+        text = print_module(alone)
+        pipeline.lower_to(alone, "host")
+        (source,) = (t for name, t in emit_files(alone).items() if Path(name).stem == kernel.symbol)
+        quotes = "'''" if '"""' in source else '"""'
+        fields = {"name": kernel.symbol, "text": text, "source": source, "quotes": quotes}
+        files[f"time_{kernel.symbol}.py"] = _FILE.format(**fields)
+    return files
+
+
+def _alone(kernel: fused.KernelOp) -> ModuleOp:
+    """A module that calls the kernel once."""
+    module = kernel.parent_op()
+    assert isinstance(module, ModuleOp)
+    known = [op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)]
+    sizes = [SizeType(expr.symbol(name)) for name in core.Sizes(module).symbols]
+    types = kernel.body.arg_types
+    body = Block(arg_types=[*sizes, *types[: kernel.inputs]])
+    call = fused.CallOp(body.args[len(sizes) :], types[kernel.inputs :], callee=kernel.symbol)
+    body.add_ops([call, core.ReturnOp(call.results)])
+    main = core.FuncOp(body=body, symbol="main", weights=[None] * len(body.args))
+    return ModuleOp([*known, kernel.clone(), main])
+
+
+def run(text: str, argv: Sequence[str] | None = None) -> None:
+    """What a kernel's file does when it is run."""
+    parser = argparse.ArgumentParser(description="Times a kernel on random inputs.")
+    parser.add_argument("--all", action="store_true", help="time each schedule of the target's")
+    parser.add_argument("--top", metavar="N", type=int, help="with --all, only the first N")
+    flags = parser.parse_args(sys.argv[1:] if argv is None else argv)
+    module, device = parse_module(text, "IR"), timing.default_device()
+    (kernel,) = (op for op in module.ops if isinstance(op, fused.KernelOp))
+    listed = target_of(module).schedules(kernel)
+    own = kernel.schedule or listed[0]
+    # The direction suits the kernel before this one, and makes no other schedule.
+    others = [s for s in listed if freeze(s) != {k: v for k, v in own.items() if k != "backwards"}]
+    schedules = [own, *others][: max(flags.top or len(listed) + 1, 1) if flags.all else 1]
+    if device.type == "cuda":
+        times = [time / 1000 for time in autotuner.microseconds(kernel, schedules, device)]
+    else:
+        times = [_emulated_milliseconds(kernel, schedule) for schedule in schedules]
+    gigabytes = _bytes_moved(kernel, core.Sizes(module)) / 1e9
+    print(f"{kernel.symbol} on {timing.device_name(device)}")
+    for time, schedule in zip(times, schedules):
+        rate = gigabytes / time * 1000
+        described = format_literal(freeze(schedule))
+        print(f"{time:10.4f} ms {gigabytes:10.6f} GB {rate:10.2f} GB/s  {described}", flush=True)
+
+
+def _bytes_moved(kernel: fused.KernelOp, sizes: core.Sizes) -> int:
+    """Each buffer once, or as much of it as the kernel's accesses can reach."""
+    points = sizes.hint(expr.product(kernel.extents.values()))
+    total = 0
+    for buffer in kernel.body.args:
+        kind, ops = type_of(buffer), users(buffer)
+        reached = (
+            sizes.hint(op.type.numel) if isinstance(op, core.StridedOp) else points for op in ops
+        )
+        is_scored = any(op.parent_op() is not kernel for op in ops)
+        count = sizes.hint(kind.span)
+        total += (count if is_scored else min(count, sum(reached))) * kind.dtype.size
+    return total
+
+
+def _emulated_milliseconds(kernel: fused.KernelOp, schedule: Record) -> float:
+    kernel.schedule = schedule
+    alone = _alone(kernel)
+    sizes, device, generator = core.Sizes(alone), torch.device("cpu"), torch.Generator()
+    inputs = [
+        # Zeros are valid as indices.
+        torch.randn(sizes.hint(kind.span), generator=generator)
+        .mul_(kind.dtype.is_float)
+        .to(getattr(torch, kind.dtype.torch_name))
+        for kind in map(type_of, kernel.body.args[: kernel.inputs])
+    ]
+    pipeline.lower_to(alone, "host")
+    main = Executable(emit_files(alone)).main
+    return timing.milliseconds(lambda: main(device, *sizes.hints.values(), *inputs), device)
