@@ -82,7 +82,7 @@ def test_an_infinity_stays_in_its_group(device, target):
         return F.conv2d(x, w, padding=1, groups=2)
 
     x, w = (torch.randn(shape, dtype=half) for shape in CONVOLUTIONS["groups"][:2])
-    x[0, 47, 4, 4] = math.inf
+    x[0, 47, 4, 4], w[w == 0] = math.inf, 1
     result = mlc.compile(model, target=target)(*on(device, (x, w)))
     assert result[:, 36:].isfinite().all() and result[0, :36, 3:6, 3:6].isinf().all()
 

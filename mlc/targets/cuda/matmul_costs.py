@@ -140,7 +140,13 @@ class MatmulModel:
 
     def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
         elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
-        each = self.epilogue_work / 230 + self.streamed_bytes / 31 + 0.65 * self.operands.by_lanes
+        # Unrolled, a heavy epilogue on a large tile outgrows the instruction cache.
+        code = self.epilogue_work * elements / (128 * schedule.sharers)
+        each = (
+            self.epilogue_work / 230 * max(code / 8000, 1) ** 2
+            + self.streamed_bytes / 31
+            + 0.65 * self.operands.by_lanes
+        )
         return 340 + elements * each
 
     def cycles(self, schedule: MatmulSchedule) -> float:

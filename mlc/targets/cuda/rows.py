@@ -105,6 +105,8 @@ def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
     repeats = -(-vectors // threads)
     if repeats > (most_repeats if is_large else 9) or expr.symbols(kernel.extents["n"]):
         repeats = min(repeats, most_repeats, 4)  # The row is walked in a loop.
+        if rows >= 4 * multiprocessors:  # Small blocks hide one another's waits.
+            threads, repeats = min(threads, 256), min(repeats, 2)
     stacked = max(128 // threads, 1) if rows >= 4 * multiprocessors else max(32 // threads, 1)
     return RowSchedule({"m": stacked, "n": threads * repeats * vector}, stacked, threads, vector)
 

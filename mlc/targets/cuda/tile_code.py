@@ -243,7 +243,7 @@ class TileCode:
             grains = list(WHOLE)
         movable = [Pattern.CONTIGUOUS, *[Pattern.UNALIGNED] * bool(op.results)]
         for number, axis in enumerate(self.axes):
-            others = [b for b in op.guards if b.value != expr.symbol(axis.name)]
+            others = [b for b in op.guards if not _is_edge(b, axis)]
             if (
                 axis.width > 1
                 and self._pattern(op, number) in movable
@@ -258,10 +258,10 @@ class TileCode:
         guards, count = list(op.guards), []
         if vector is not None:
             axis = self.axes[vector]
-            ragged = [b.extent for b in guards if not is_uniform(b, axis.name, axis.width)]
+            ragged = [b for b in guards if not is_uniform(b, axis.name, axis.width)]
             if ragged:
-                end = reduce(expr.minimum, ragged)
-                count = [self.index.signed(end - expr.symbol(axis.name))]
+                left = reduce(expr.minimum, (extent - value for value, extent in ragged))
+                count = [self.index.signed(left)]
         wanted = self.index.condition(guards)
         if not op.results and grains[1] is Grain.ONE and self.row_owner != "true":
             wanted = f"{self.row_owner} && {wanted}".removesuffix(" && true")
@@ -275,6 +275,12 @@ class TileCode:
         statement = f"{lookups}{function}({', '.join([pointer, *arguments, *optional])});"
         statement = f"{{ {statement} }}" if lookups else statement
         self.lines.append(self.each(grains, statement, [op.offset, *_sizes(op.guards)]))
+
+
+def _is_edge(bound: Bound, axis: Axis) -> bool:
+    """Whether the bound holds up to some position along the axis, and from there on does not."""
+    start = bound.value - expr.symbol(axis.name)
+    return axis.name not in expr.symbols(start) and expr.non_negative(start)
 
 
 def _sizes(bounds: Iterable[Bound]) -> list[Size]:
