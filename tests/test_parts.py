@@ -73,3 +73,16 @@ def test_sparse_tensors_and_gradients_still_work(device):
     gradients = [torch.autograd.grad(loss, table)[0] for loss in losses]
     assert all(gradient.is_sparse for gradient in gradients)
     torch.testing.assert_close(*((a, b.to_dense()) for a, b in zip(losses, gradients)))
+
+
+def test_a_grouped_matmul_is_a_vendor_call(device):
+    def model(x, experts, ends):
+        return torch._grouped_mm(x.relu(), experts, ends).float().tanh()
+
+    x, experts = (
+        randn(s).to(device, torch.bfloat16).requires_grad_() for s in ((16, 8), (2, 8, 8))
+    )
+    ends = torch.tensor([8, 16], dtype=torch.int32, device=device)
+    results = [run(x, experts, ends) for run in (mlc.compile(model, strict=True), model)]
+    found = [(y, torch.autograd.grad(y.sum(), [x, experts])) for y in results]
+    torch.testing.assert_close(*found, rtol=2e-2, atol=2e-2)

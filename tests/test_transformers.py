@@ -26,7 +26,8 @@ WIDTH = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
 ENCODER = WIDTH | {"num_hidden_layers": 2}
 TEXT = ENCODER | {"vocab_size": 67, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = TEXT | {"num_key_value_heads": 1, "head_dim": 16}
-EXPERTS = DECODER | {"num_experts_per_tok": 2}
+# The library's default for fp32 is a custom operator whose gradient no backend can trace.
+EXPERTS = DECODER | {"num_experts_per_tok": 2, "experts_implementation": "batched_mm"}
 VISION = ENCODER | {"image_size": 16, "patch_size": 4}
 PAIR = {"d_model": 32} | {
     f"{side}_{name}": size
@@ -166,7 +167,11 @@ def test_a_family_matches_eager(family, device, monkeypatch):
     model = copy.deepcopy(eager)
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), make_inputs())
 
-    options = {"strict": True, "target": os.environ.get("MLC_TEST_TARGET", "cuda")}
+    options = {
+        "strict": True,
+        "fullgraph": True,
+        "target": os.environ.get("MLC_TEST_TARGET", "cuda"),
+    }
     ours, theirs = step(mlc.compile(model, **options), model, inputs), step(eager, eager, inputs)
     assert ours.keys() == theirs.keys() and torch._dynamo.utils.counters["stats"]["unique_graphs"]
     largest = max(float(x.abs().max()) for name, x in theirs.items() if "." in name)

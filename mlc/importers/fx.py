@@ -35,6 +35,8 @@ from mlc.importers.symbols import Symbols
 _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} | {
     name: name for name in ("add", "sub", "mul", "neg", "pow")
 }
+_VENDOR_OPERATORS = {aten._grouped_mm.default}
+"""A vendor library's kernel is the way to run these, and not a fallback."""
 
 
 @dataclass
@@ -179,7 +181,7 @@ class _Importer:
                 raise Declined
             values = self.lower(node, types)
         except Declined:
-            values = self.extern(node, types)
+            values = self.extern(node, types, node.target in _VENDOR_OPERATORS)
             self.stored[node] = _shaped_like(example, values)
             self.aliased.update(_bases(node))
         return _shaped_like(example, values)
