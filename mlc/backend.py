@@ -18,7 +18,7 @@ from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph, with_literals
 from mlc.importers.masks import drop_constant_masks
-from mlc.importers.partition import saved_values
+from mlc.importers.partition import partition
 from mlc.importers.parts import compile_parts, operators_of
 from mlc.options import Options, parse_options
 from mlc.runtime.arguments import Signature
@@ -61,7 +61,7 @@ def compile_graph(
     try:
         with collector_paused():
             compiled = torch_hooks.trace_aten(
-                module, inputs, _decompositions(), _partition, compilers
+                module, inputs, _decompositions(), partition, compilers
             )
     except UnsupportedError as error:
         if settings.strict:
@@ -83,11 +83,6 @@ def compile_graph(
         return fall_back(reason)(*arguments)
 
     return run
-
-
-def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    drop_constant_masks(module)
-    return torch_hooks.partition(saved_values, module, inputs, **options)
 
 
 def _overlaps_of(inputs: Sequence[Any], written: list[int]) -> Callable[[Sequence[Any]], object]:

@@ -164,9 +164,13 @@ def test_a_family_matches_eager(family, device, monkeypatch):
     config = transformers.AutoConfig.for_model(family, decoder_start_token_id=1, **sizes)
     # In training mode, dropout would draw other bits than eager's.
     eager = getattr(transformers, f"AutoModel{head}").from_config(config).to(device).eval()
-    model = copy.deepcopy(eager)
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), make_inputs())
 
+    if family == "gpt2":
+        eager.loss_type = "ForCausalLM"  # Unset, it logs a warning, which breaks the graph.
+    model = copy.deepcopy(eager)
+    with torch.no_grad():
+        model(**inputs)  # Some models take a lock in their first call.
     options = {
         "strict": True,
         "fullgraph": True,

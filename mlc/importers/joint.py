@@ -14,7 +14,7 @@ from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
-from mlc.importers.partition import saved_values
+from mlc.importers.partition import partition
 from mlc.importers.symbols import Symbols
 
 
@@ -24,7 +24,7 @@ def import_joint(
     """`module` is not yet decomposed. Also gives the tensors that tracing made constants of."""
     count = _return_new_tensors(module)
     forward, backward, differentiable = torch_hooks.trace_joint(
-        module, decompositions(LOWERINGS), saved_values
+        module, decompositions(LOWERINGS), partition
     )
     inputs = [node.name for node in forward.graph.find_nodes(op="placeholder")]
     weights = {inputs[position]: name for position, name in interface.weights.items()}

@@ -11,8 +11,10 @@ import networkx
 import torch
 from torch import fx
 
+from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
+from mlc.importers.masks import drop_constant_masks
 from mlc.importers.random import RANDOM
 from mlc.importers.torch_hooks import Joint, bytes_of
 
@@ -29,6 +31,12 @@ _ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward}
 _ANCHORS |= {attention.overloadpacket for attention in (ATTENTION, FORWARD, BACKWARD)}
 _CHEAP = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
 _CHEAP.add(RANDOM.overloadpacket)
+
+
+def partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """The forward and the backward graph of a joint graph."""
+    drop_constant_masks(module)
+    return torch_hooks.partition(saved_values, module, inputs, **options)
 
 
 def saved_values(joint: Joint) -> list[fx.Node]:

@@ -190,7 +190,7 @@ def trace_aten(
 
 
 def trace_joint(
-    module: fx.GraphModule, table: Any, choose: Choice
+    module: fx.GraphModule, table: Any, split: Callable[..., Any]
 ) -> tuple[fx.GraphModule, fx.GraphModule, list[int]]:
     """An exported graph's forward and backward graphs, and the results that take a gradient."""
     from torch._functorch.aot_autograd import make_boxed_func
@@ -208,7 +208,7 @@ def trace_joint(
     context = TracingContext(detect_fake_mode(inputs))
     now = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # pyright: ignore
     with torch.enable_grad(), tracing(context), now:
-        trace_aten(module, inputs, table, choose, Compilers(refuse, keep, keep))
+        trace_aten(module, inputs, table, split, Compilers(refuse, keep, keep))
     metadata: Any = context.fw_metadata
     if metadata.num_mutated_inp_runtime_indices:
         raise UnsupportedError("backward is set, and a write to an input takes part in a gradient")
