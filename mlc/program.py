@@ -30,6 +30,7 @@ from mlc.dialects.functions import (
 )
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import parse_module, print_module, read_text
+from mlc.dialects.types import TensorType
 from mlc.errors import ArgumentError, OptionError
 from mlc.importers.exported import export, import_exported
 from mlc.importers.fx import with_literals
@@ -38,7 +39,7 @@ from mlc.options import parse_options
 from mlc.runtime.arguments import Signature
 from mlc.runtime.executable import Executable
 from mlc.runtime.gradients import Runnable, call_with_gradients
-from mlc.runtime.tensors import flat, restrided
+from mlc.runtime.tensors import flat, has_strides, restrided
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class Program:
             parse_module(read_text(path), str(path)),
             Path(path).with_suffix(".safetensors"),
         )
-        return cls(module, read_weights(beside, device) if beside.exists() else {})
+        return cls(
+            module, _laid_out(read_weights(beside, device), module) if beside.exists() else {}
+        )
 
     def __str__(self) -> str:
         return print_module(self.module)
@@ -265,6 +268,19 @@ def _apart(args: Sequence[Any]) -> Any:
         return restrided(tensor.detach(), tensor.stride()).requires_grad_(tensor.requires_grad)
 
     return tree_map_only(Tensor, alone, args)
+
+
+def _laid_out(weights: dict[str, Tensor], module: ModuleOp) -> dict[str, Tensor]:
+    """The file holds them row-major, and a weight with other strides is copied at each call."""
+    for function in core.functions(module):
+        for name, argument in zip(function.weights, function.body.args):
+            kind = argument.type
+            if name in weights and isinstance(kind, TensorType):
+                strides = [stride for stride in kind.strides if isinstance(stride, int)]
+                fits = weights[name].shape == kind.shape and len(strides) == len(kind.shape)
+                if fits and not has_strides(weights[name], strides):
+                    weights[name] = restrided(weights[name], strides)
+    return weights
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:

@@ -70,6 +70,16 @@ def test_every_level_is_evaluated_saved_and_parsed(tmp_path):
         check(loaded.evaluate, model, args)
 
 
+def test_loaded_weights_keep_their_layout_and_are_folded_once(tmp_path, inits):
+    model, x = Scaled(), torch.randn(3, 8)
+    model.weight = nn.Parameter(torch.randn(8, 6).t())
+    mlc.lower(model, (x,), freeze=True).save(tmp_path / "model.mlir")
+    built = mlc.Program.load(tmp_path / "model.mlir").build()
+    for _ in range(2):
+        check(built, model, (x,))
+    assert len(inits) == 1
+
+
 def test_each_instance_gets_its_own_values_once_and_takes_them_along(device, inits):
     models, x = [Scaled().to(device) for _ in range(2)], torch.randn(3, 8)
     run = mlc.compile(lambda model, x: model(x), freeze=True, fullgraph=True)

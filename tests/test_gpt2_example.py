@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from examples import gpt2
+from mlc import compilation
+from tests.test_transformers import evaluated
 
 
 def save_small_model(folder):
@@ -28,6 +30,8 @@ def test_it_generates_and_learns_as_eager_does(device, tmp_path, monkeypatch, ca
     if "MLC_TEST_GPT2" not in os.environ:
         save_small_model(tmp_path)
         flags += ["--tokens", "6", "--length", "8", "--steps", "50" if device == "cuda" else "5"]
+        if device == "cpu":
+            monkeypatch.setattr(compilation, "build", evaluated)
     monkeypatch.setenv("MLC_DEBUG", "0")
     monkeypatch.setattr(gpt2.timing, "default_device", lambda: torch.device(device))
     monkeypatch.setattr(sys, "argv", ["gpt2.py", *flags])

@@ -9,7 +9,7 @@ from torch import nn, optim, randn
 
 import mlc
 from mlc.importers.optimizers import foreach_decompositions
-from tests.support import check, check_compiled
+from tests.support import check, check_compiled, spilled_bytes
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
@@ -19,7 +19,9 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("name", "target"), [*((name, "cuda") for name in OPTIMIZERS), ("adamw", "triton")]
+)
 def test_a_step_follows_eager_in_a_few_launches(name, device, target, tmp_path, monkeypatch):
     monkeypatch.setenv("MLC_DUMP_DIR", str(tmp_path))
     ours = nn.Sequential(nn.Linear(7, 33), nn.Linear(33, 1)).to(device)
@@ -92,10 +94,12 @@ def test_small_kernels_of_any_length_and_type_share_a_launch(device, target):
     check_compiled(model, args, device, target)
 
 
-def test_calls_of_one_reduction_share_a_launch(device, target):
+def test_calls_of_one_reduction_share_a_launch(device, target, tmp_path):
     def model(*tensors):
         return [x.sum(0) for x in tensors]
 
+    large = mlc.lower(model, [randn(256, 768) for _ in range(16)], target=target).build()
+    assert not any(spilled_bytes(cubin, tmp_path) for cubin in large.cubins().values())
     args = [randn(70, 48) for _ in range(5)]
     assert mlc.lower(model, args).report().launches == 1
     check_compiled(model, args, device, target)

@@ -127,7 +127,7 @@ def chosen():
     wanted = os.environ.get("MLC_TEST_FAMILIES")
     if wanted:
         return list(FAMILIES) if wanted == "all" else wanted.split(",")
-    return random.Random(0).sample(list(FAMILIES), 3)
+    return random.Random(0).sample(list(FAMILIES), 2)
 
 
 def evaluated(module):

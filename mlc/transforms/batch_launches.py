@@ -23,10 +23,12 @@ _MOST_BYTES = 4 << 20
 _LONGEST_RAGGED = 1 << 17
 """Kernels of different lengths all run over the longest, which is cheap only if it is short."""
 _MOST_OPS = 500
-_MOST_OPS_WITH_REDUCTIONS = 48
+_MOST_OPS_WITH_REDUCTIONS = 30
 _MOST_BUFFERS = 400
 """Keeps a kernel's parameters under 4 KB."""
 _LOADS_IN_FLIGHT = 16
+_ROWS_IN_FLIGHT = 4
+"""A load that is reduced takes more registers, because a thread holds more of it."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,7 @@ def _side_by_side(kernels: list[kernel.Kernel], operand_counts: list[int]) -> fu
     longest = max(kernels, key=lambda own: own.extents["n"])  # pyright: ignore
     # Loads keep their order in the emitted code, so several bodies start theirs before any waits.
     first, in_flight = None, 0
+    most = _ROWS_IN_FLIGHT if longest.anchor else _LOADS_IN_FLIGHT
     for own, twins in zip(kernels, values):
         copies = [op.clone(twins) for op in core.ops_of(own.body)]
         if own.domain != longest.domain:
@@ -170,7 +173,7 @@ def _side_by_side(kernels: list[kernel.Kernel], operand_counts: list[int]) -> fu
                 _guard(op, own.extents["n"])
         loads = [op for op in copies if isinstance(op, fused.LoadOp) and not op.checks]
         others = [op for op in copies if op not in loads]
-        if first is None or in_flight + len(loads) > _LOADS_IN_FLIGHT:
+        if first is None or in_flight + len(loads) > most:
             first, in_flight = others[0], 0
         body.add_ops(others)
         body.insert_ops_before(loads, first)
