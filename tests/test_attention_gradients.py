@@ -119,6 +119,12 @@ def test_one_compilation_serves_every_batch_and_length(device, target):
             assert_accurate(with_gradients(compiled, args), model, args)
 
 
+def test_keys_and_values_of_separately_traced_lengths_are_matched(device):
+    model, args = example(device, mask=padding)
+    torch._dynamo.maybe_mark_dynamic(args[2], 1)
+    assert_accurate(with_gradients(mlc.compile(model, strict=True), args), model, args)
+
+
 CHAIN = """
 mlc.config target "{target}" multiprocessors 2
 mlc.func @main(%a: f16[3, 200, 40], %b: f16[3, 150, 40],

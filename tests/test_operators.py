@@ -26,6 +26,11 @@ def awkward(*shape, dtype=torch.float32):
     return x.to(dtype)
 
 
+def without_negative_nans(x):
+    """PyTorch's GPU sort puts those first. Its CPU sort, like mlc, puts every NaN last."""
+    return x.masked_fill(x.isnan(), math.nan)
+
+
 def positions(size, *shape):
     return torch.randint(size, shape)
 
@@ -127,7 +132,7 @@ CASES = {
     "scans": lambda: (scans, torch.randn(3, 37)),
     "long scans": lambda: (lambda x: x.cumsum(0), positions(99, 3001) - 40),
     "positions": lambda: (with_positions, awkward(6, 19, dtype=half)),
-    "orders": lambda: (orders, awkward(6, 19)),
+    "orders": lambda: (orders, without_negative_nans(awkward(6, 19))),
     "orders of integers": lambda: (orders, positions(5, 6, 19) << 61),
     "long sort": lambda: (lambda x: x.sort(stable=True), awkward(2, 5000)),
     "pools": lambda: (pools, awkward(2, 2, 7, 6)),
@@ -142,6 +147,10 @@ CASES = {
 def test_like_eager(name, device, target):
     function, *args = CASES[name]()
     check_compiled(function, args, device, target)
+
+
+def test_nans_of_either_sign_sort_last(target):
+    check_compiled(orders, [awkward(6, 19)], "cpu", target)
 
 
 def stored_elements(program):

@@ -41,7 +41,7 @@ def operators():
     return [
         op
         for op in op_db
-        if not op.has_nondeterministic_output
+        if not getattr(op, "has_nondeterministic_output", False)
         and not any(part in op.name.replace("normalize", "") for part in UNREPEATABLE)
     ]
 

@@ -164,7 +164,8 @@ def traced_attention(
     """Stands in for `scaled_dot_product_attention` while a graph is traced."""
     q, k, v, mask = args = (query, key, value, attn_mask)
     options = {"scale": scale, "enable_gqa": enable_gqa}
-    if q.is_nested:
+    # Comparing the lengths also makes them one symbol, which not every vendor kernel's check does.
+    if q.is_nested or k.size(-2) != v.size(-2):
         return eager_attention(*args, dropout_p, is_causal, **options)
     for x in (q, k, v):  # Kernels are built for one width of a head, and one grouping of heads.
         int(x.size(-1))

@@ -24,6 +24,7 @@ from mlc.targets.triton.tile_code import TileCode
 
 _PANEL_ROWS = 8
 """Tiles run down panels of this many rows, so that neighbours share operands in L2."""
+_MANY_WAVES = 8
 
 
 def schedules(
@@ -78,7 +79,9 @@ def schedules(
                 options.insert(not is_first, schedule(m, n, warps, room, together))
             found += options
     if size < 4 and groups == 1 and not matmul.patches and waves(128, 256) > 1 and columns >= 256:
-        found.insert(2, schedule(128, 256, 8, 160, 1))
+        # It loads the least, but nothing overlaps its epilogue or fills its last wave.
+        is_best = waves(128, 256) >= _MANY_WAVES
+        found.insert(0 if is_best else 2, schedule(128, 256, 8, 160, 1))
     return found
 
 
