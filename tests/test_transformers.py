@@ -2,7 +2,7 @@
 
 CI runs a seeded few, and `MLC_TEST_FAMILIES=all` runs them all. On the CPU the evaluator runs the
 host level, because building a hundred kernels for the emulator takes a minute;
-`MLC_TEST_EMULATE=1` runs the emitted kernels there too.
+`MLC_TEST_EMULATE=1` runs the emitted kernels there too, and `MLC_TEST_TARGET` picks their target.
 """
 
 import copy
