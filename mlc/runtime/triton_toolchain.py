@@ -1,6 +1,7 @@
 """Triton source to cubins, which go through the same launcher as CUDA's."""
 
 import json
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ _OPTIONS = {
 class TritonToolchain(Toolchain):
     def compile(self, source: Path, arch: int) -> Binary:
         key = caching.digest(
-            source.read_text(), _PRELUDE.read_text(), str((_OPTIONS, arch, triton.__version__))
+            *(path.read_text() for path in (source, _PRELUDE, Path(__file__))),
+            str((arch, triton.__version__)),
         )
         folder = caching.entry("cubins", key, lambda path: _compile(source, arch, path))
         facts = json.loads((folder / "launch.json").read_text())
@@ -79,7 +81,20 @@ def _compile(source: Path, arch: int, folder: Path) -> None:
     caching.write_files(
         folder, {"launch.json": json.dumps(summary | {"starts_early": launch["starts_early"]})}
     )
-    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    _assemble(compiled, folder / "kernel.cubin")
+
+
+def _assemble(compiled: Any, cubin: Path) -> None:
+    """With many WGMMAs in a loop, ptxas 12.8 can read their descriptors before it sets them.
+
+    Triton 3.6 uses it for Hopper, and also ships 12.9, which later versions use.
+    """
+    ptx, tools = compiled.asm["ptx"], triton.knobs.nvidia
+    if "wgmma" not in ptx or tools.ptxas.version != "12.8":
+        cubin.write_bytes(compiled.asm["cubin"])
+        return
+    command = [tools.ptxas_blackwell.path, "--gpu-name=sm_90a", "--fmad=false", "-o", cubin, "-"]
+    subprocess.run(command, input=ptx, text=True, check=True, capture_output=True)
 
 
 def _machine_parameters(parameters: list[Any]) -> list[Any]:
