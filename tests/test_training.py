@@ -114,6 +114,23 @@ def test_backward_frees_what_was_saved_as_it_goes(device, monkeypatch):
     assert alive == sorted(alive, reverse=True) and alive[0] == 4 and alive[-1] == 0
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_tensors_share_memory_but_results_do_not(dynamic, device):
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4)).to(device)
+
+    def model(x):
+        for layer in layers:
+            x = layer(x).tanh()
+        return x
+
+    x = randn(60, 8, device=device)
+    result, saved = saved_by(mlc.compile(model, dynamic=dynamic), x)
+    activations = [t for t in saved if t.shape == x.shape and t is not x]
+    assert len(activations) == 4 and len({t.untyped_storage().data_ptr() for t in activations}) <= 2
+    assert result.untyped_storage().nbytes() == result.nbytes
+    assert_same_gradients(result, model(x), [*layers.parameters()], **CLOSE)
+
+
 @pytest.mark.gpu
 def test_addresses_that_cycle_are_not_patched(monkeypatch):
     from mlc.runtime import driver

@@ -65,7 +65,10 @@ class SymbolOp(Op):
 
 
 class FuncOp(Op):
-    """A function. `weights` gives, for each argument, its name as a weight or `none`."""
+    """A function. `weights` gives, for each argument, its name as a weight or `none`.
+
+    Its last `saves` results are only for its gradient function, so they may share an allocation.
+    """
 
     name = "mlc.func"
     syntax = "@symbol"
@@ -74,6 +77,7 @@ class FuncOp(Op):
     traits = traits_def(IsolatedFromAbove())
     symbol = Property[str]()
     weights = Property[tuple[str | None, ...]]()
+    saves = Property[int](0)
 
     @property
     def returned(self) -> ReturnOp:
@@ -87,6 +91,7 @@ class FuncOp(Op):
     def check(self) -> None:
         require(len(self.weights) == len(self.body.args), "needs one weight entry per argument")
         require(isinstance(self.body.last_op, ReturnOp), "must end with mlc.return")
+        require(0 <= self.saves <= len(self.returned.operands), "saves more than it returns")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" @{self.symbol}(")
@@ -95,7 +100,7 @@ class FuncOp(Op):
                 printer.print_string(",\n" if number else "\n")
                 print_argument(printer, argument)
                 printer.print_string("" if weight is None else f" weight {format_literal(weight)}")
-        printer.print_string(")")
+        printer.print_string(f") saves {self.saves}" if self.saves else ")")
         print_body(printer, self.regions[0])
 
     @classmethod
@@ -108,7 +113,8 @@ class FuncOp(Op):
 
         symbol = parser.parse_symbol_name().data
         pairs = parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument)
-        op = cls(symbol=symbol, weights=[weight for _, weight in pairs])
+        saves = parser.parse_integer() if parser.parse_optional_keyword("saves") else 0
+        op = cls(symbol=symbol, weights=[weight for _, weight in pairs], saves=saves)
         op.add_region(parser.parse_region([parsed for parsed, _ in pairs]))
         return op
 

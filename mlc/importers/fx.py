@@ -38,6 +38,9 @@ _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} |
 _VENDOR_OPERATORS = {aten._grouped_mm.default}
 """A vendor library's kernel is the way to run these, and not a fallback."""
 
+ONLY_SAVED = "mlc_only_saved"
+"""In a node's `meta`: the forward graph returns it for the backward graph alone."""
+
 
 @dataclass
 class Imported:
@@ -124,7 +127,9 @@ class _Importer:
         self.build.add(core.ReturnOp(returned))
         if not self.interface.is_guarded:
             self.check_claims()
+        marks = [r.meta.get(ONLY_SAVED) for r in reversed(results) if isinstance(r, fx.Node)]
         function = core.FuncOp(body=self.block, symbol=self.interface.name, weights=self.weights)
+        function.saves = len([*takewhile(bool, marks)])
         literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
         module = ModuleOp([*(op.clone() for op in self.symbols.declarations), function])
         return Imported(module, self.device, self.constants, literals)

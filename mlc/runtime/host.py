@@ -124,6 +124,10 @@ def view(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offse
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
+part: Callable[..., Tensor] = _fast._reinterpret_tensor
+"""As `view`, but faster, since autograd does not learn that the two share memory."""
+
+
 @cache
 def operator(name: str) -> Callable[..., Any]:
     namespace, packet, overload = name.split(".")

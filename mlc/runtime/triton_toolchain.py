@@ -12,6 +12,7 @@ from mlc.runtime.toolchain import Binary, CpuKernel, LaunchShape, Toolchain
 
 try:
     import triton
+    from triton import knobs
 except ImportError as error:
     raise MissingDependencyError("Triton", "pip install 'triton>=3.6' 'numpy<2.4'") from error
 
@@ -89,7 +90,7 @@ def _assemble(compiled: Any, cubin: Path) -> None:
 
     Triton 3.6 uses it for Hopper, and also ships 12.9, which later versions use.
     """
-    ptx, tools = compiled.asm["ptx"], triton.knobs.nvidia
+    ptx, tools = compiled.asm["ptx"], knobs.nvidia
     if "wgmma" not in ptx or tools.ptxas.version != "12.8":
         cubin.write_bytes(compiled.asm["cubin"])
         return

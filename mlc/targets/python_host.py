@@ -151,7 +151,9 @@ class _HostPrinter:
             case core.StridedOp():
                 layout = f"{_sizes(op.type.shape)}, {_sizes(op.type.strides)}"
                 source = self.names[op.operands[0]]
-                return f"{results} = view({source}, {layout}, {python_size(op.offset)})"
+                is_own = self.function.saves and isinstance(op.operands[0].owner, host.AllocOp)
+                function = "part" if is_own else "view"
+                return f"{results} = {function}({source}, {layout}, {python_size(op.offset)})"
             case core.ExternOp():
                 keywords = (f"{k}={self.literal(v, op)}" for k, v in (op.kwargs or {}).items())
                 arguments = ", ".join([*(self.literal(arg, op) for arg in op.args), *keywords])

@@ -1,7 +1,8 @@
-"""Places intermediate buffers in one arena."""
+"""Places intermediate buffers in one arena, and those saved for backward in a few blocks."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -12,11 +13,13 @@ from mlc.dialects import core, expr, host
 from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.functions import BACKWARD, is_held, repeated_functions
-from mlc.dialects.types import TensorType
+from mlc.dialects.types import DType, TensorType, tensor
 
 _FEWEST_BYTES_FREED = 128 << 20
 _MOST_RUNS = 16
 """Each run is a CUDA graph of its own, and addresses that are reused tend to need patching."""
+_BLOCK_BYTES = 32 << 20
+"""A block lives as long as any tensor in it, so backward holds about this much too long."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,17 @@ class PlanMemory(ModulePass):
     name = "plan-memory"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        sizes = core.Sizes(op)
         for function in repeated_functions(op):
             if not any(isinstance(inner, host.TemporaryOp) for inner in function.body.ops):
-                runs = _runs(function, core.Sizes(op))
+                runs = _runs(function, sizes)
                 for alloc, offset in _offsets(_lifetimes(runs)).items():
                     temporary = host.TemporaryOp((), alloc.type, offset=offset)
                     replace(alloc, Builder(alloc).add(temporary).result)
                 if function.symbol == BACKWARD:
                     _allocate_first(function, runs)
+                for members in _blocks(function, runs, sizes):
+                    _join(members)
 
 
 def _runs(function: core.FuncOp, sizes: core.Sizes) -> dict[Operation, int]:
@@ -72,6 +78,48 @@ def _allocate_first(function: core.FuncOp, runs: dict[Operation, int]) -> None:
         elif isinstance(op, host.AllocOp) and runs[op] in first_launches:
             op.detach()
             function.body.insert_op_before(op, first_launches[runs[op]])
+
+
+def _blocks(
+    function: core.FuncOp, runs: dict[Operation, int], sizes: core.Sizes
+) -> list[list[host.AllocOp]]:
+    """Groups of saved buffers that are made in a row.
+
+    Allocated one by one, hundreds of them move at every step, and so need patching.
+    """
+    results = function.returned.operands
+    seen = set(results[: len(results) - function.saves])
+
+    def is_private(value: SSAValue) -> bool:
+        return value not in seen and all(
+            isinstance(op, host.LaunchOp | core.ReturnOp)
+            or (isinstance(op, core.StridedOp) and is_private(op.result))
+            for op in users(value)
+        )
+
+    blocks: list[list[host.AllocOp]] = []
+    filling: dict[tuple[int, DType], tuple[list[host.AllocOp], int]] = {}
+    for op in function.body.ops if function.saves else ():
+        if isinstance(op, host.AllocOp) and is_private(op.result):
+            kind, size = (runs[op], op.type.dtype), sizes.hint(host.arena_bytes(op.type))
+            members, filled = filling.get(kind, (None, 0))
+            if members is None or filled + size > _BLOCK_BYTES:
+                members, filled = [], 0
+                blocks.append(members)
+            members.append(op)
+            filling[kind] = members, filled + size
+    return [members for members in blocks if len(members) > 1]
+
+
+def _join(members: list[host.AllocOp]) -> None:
+    dtype = members[0].type.dtype
+    lengths = [host.arena_bytes(op.type) // dtype.size for op in members]
+    block = Builder(members[0]).add(host.AllocOp((), tensor(dtype, (sum(lengths),)))).result
+    for op, offset in zip(members, accumulate(lengths, initial=0)):
+        for view in users(op.result):
+            if isinstance(view, core.StridedOp):
+                view.operands, view.offset = [block], offset + view.offset
+        replace(op, Builder(op).add(core.StridedOp([block], op.type, offset=offset)).result)
 
 
 def _lifetimes(runs: dict[Operation, int]) -> dict[host.AllocOp, range]:
