@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import randn
 
 import mlc
@@ -20,7 +19,7 @@ def long_rows():
 
 def linear():
     """On two multiprocessors, each block reuses its ring's slots and its staging memory."""
-    return F.linear, (randn(256, 1024, dtype=half), randn(256, 1024, dtype=half))
+    return torch.matmul, (randn(256, 1024, dtype=half), randn(1024, 256, dtype=half))
 
 
 def ragged_pointwise():

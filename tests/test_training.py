@@ -131,6 +131,38 @@ def test_saved_tensors_share_memory_but_results_do_not(dynamic, device):
     assert_same_gradients(result, model(x), [*layers.parameters()], **CLOSE)
 
 
+@pytest.mark.parametrize("use", ["loss", "returned", "fallback"])
+def test_logits_of_an_odd_vocabulary_are_padded_if_only_saved(use, device):
+    head = nn.Linear(16, 1027, device=device, dtype=torch.float16)
+    x, labels = randn(2, 5, 16, device=device), torch.randint(1027, (10,), device=device)
+
+    def model(x):
+        logits = head(x.half())
+        loss = F.cross_entropy(logits.float().flatten(0, 1), labels)
+        if use == "fallback":
+            return loss + torch.special.i0(logits[1, 1:]).mean()
+        return (loss, logits) if use == "returned" else loss
+
+    result, saved = saved_by(mlc.compile(model), x)
+    assert any(1088 in t.stride() for t in saved) == (use != "returned")
+    expected = model(x)
+    if use == "returned":
+        assert result[1].stride() == expected[1].stride()
+        result, expected = sum(result), sum(expected)
+    assert_same_gradients(result, expected, [*head.parameters()], rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gelus_gradient_is_right_for_every_half(dtype, device, target):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).to(device)
+
+    def slope(x):
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    found, exact = mlc.compile(slope, target=target)(x).double(), slope(x.double())
+    torch.testing.assert_close(found, exact, rtol=torch.finfo(dtype).eps, atol=1e-5, equal_nan=True)
+
+
 @pytest.mark.gpu
 def test_addresses_that_cycle_are_not_patched(monkeypatch):
     from mlc.runtime import driver

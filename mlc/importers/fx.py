@@ -30,6 +30,7 @@ from mlc.dialects.types import DType, SizeType, TensorType, type_of
 from mlc.errors import UnsupportedError
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.aten.call import Call, Declined, RuntimeFloat, aten
+from mlc.importers.saved import ONLY_SAVED
 from mlc.importers.symbols import Symbols
 
 _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} | {
@@ -37,9 +38,6 @@ _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} |
 }
 _VENDOR_OPERATORS = {aten._grouped_mm.default}
 """A vendor library's kernel is the way to run these, and not a fallback."""
-
-ONLY_SAVED = "mlc_only_saved"
-"""In a node's `meta`: the forward graph returns it for the backward graph alone."""
 
 
 @dataclass

@@ -14,9 +14,9 @@ from torch import fx
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
-from mlc.importers.fx import ONLY_SAVED
 from mlc.importers.masks import drop_constant_masks
 from mlc.importers.random import RANDOM
+from mlc.importers.saved import mark_saved
 from mlc.importers.torch_hooks import Joint, bytes_of
 
 _aten: Any = torch.ops.aten
@@ -38,10 +38,7 @@ def partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """The forward and the backward graph of a joint graph."""
     drop_constant_masks(module)
     forward, backward = torch_hooks.partition(saved_values, module, inputs, **options)
-    results: Any = forward.graph.output_node().args[0]
-    seen = set(results[: options["num_fwd_outputs"]])
-    for node in results[options["num_fwd_outputs"] :]:
-        node.meta[ONLY_SAVED] = node not in seen
+    mark_saved(forward, backward, options["num_fwd_outputs"])
     return forward, backward
 
 

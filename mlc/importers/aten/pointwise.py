@@ -1,7 +1,8 @@
 """Elementwise operators. Each rounds once, to the dtype that eager gives it."""
 
 import math
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,11 @@ from mlc.importers.aten.call import Call, Declined, Number, Operand, aten, lower
 from mlc.importers.symbols import DTYPES
 
 _FORMS = "default Tensor Scalar Tensor_Tensor Scalar_Tensor Tensor_Scalar"
+_TAIL_OVER_BELL: tuple[Any, ...] = (
+    *(-1.0864492e-06, 3.1706771e-05, -0.00040464229, 0.0029933063, -0.014431613),
+    *(0.048825022, -0.12343645, 0.24641467, -0.39838995, 0.49998491),
+)
+"""A polynomial for the normal distribution's tail over `exp(-x * x / 2)`, from 0 to 5.5."""
 
 
 def same_name(function: str, call: Call, *operands: Operand) -> SSAValue:
@@ -137,8 +143,20 @@ def gelu(call: Call, x: SSAValue, approximate: str) -> SSAValue:
     return call.map("gelu", x) if approximate == "none" else call.map("mul", x, _gelu_gate(call, x))
 
 
+def _gelu_derivative_for_halves(call: Call, x: SSAValue) -> SSAValue:
+    """At half the instructions: the tail and the density share one exponential."""
+    distance = call.map("abs", x)
+    near = call.map("minimum", distance, 5.5)
+    ratio = reduce(lambda total, term: call.map("fma", total, near, term), _TAIL_OVER_BELL)
+    bell = call.map("flushed_exp2", call.map("mul", call.map("mul", x, x), -0.5 / math.log(2)))
+    on_left = call.map("mul", bell, call.map("fma", distance, -1 / math.sqrt(2 * math.pi), ratio))
+    return call.where(call.map("lt", x, 0), on_left, call.map("sub", 1, on_left))
+
+
 @lowers(aten.gelu_backward.default)
 def gelu_backward(call: Call, grad: SSAValue, x: SSAValue, approximate: str) -> SSAValue:
+    if approximate == "none" and call.dtype.is_half:
+        return call.map("mul", grad, _gelu_derivative_for_halves(call, x))
     if approximate == "none":
         error = call.map("erf", call.map("mul", x, math.sqrt(0.5)))
         gate = call.map("add", call.map("mul", error, 0.5), 0.5)

@@ -178,7 +178,7 @@ class Nodes:
             elif isinstance(op, graph.ScatterOp):
                 strides = self.places[op.source].strides
             else:
-                strides = indexing.dense_strides(type_of(result).shape, _layout(result, node.order))
+                strides = _strides(result, node.order)
             self.places[result] = Place(result, strides)
 
     def _is_needless(self, copy: graph.MaterializeOp) -> bool:
@@ -310,6 +310,13 @@ class Nodes:
         uses = hint(op.type.shape[-1 - number])
         is_computed = isinstance(through_views(value)[0].owner, core.MapOp)
         return hint(type_of(value).shape[inner]) >= 512 and uses >= (512 if is_computed else 8192)
+
+
+def _strides(value: SSAValue, order: tuple[int, ...]) -> Shape:
+    """A matrix takes the padded rows of a copy of it, so that one store serves both."""
+    dense = indexing.dense_strides(type_of(value).shape, _layout(value, order))
+    copies = (op.type.strides for op in users(value) if isinstance(op, graph.MaterializeOp))
+    return next((x for x in copies if x[1:] == dense[1:] == (1,)), dense)
 
 
 def _layout(value: SSAValue, order: tuple[int, ...]) -> tuple[int, ...]:
