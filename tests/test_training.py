@@ -12,6 +12,7 @@ import mlc
 from benchmarks.workloads import BertBlock
 from mlc.runtime.host import Launches
 from mlc.transforms import plan_memory
+from tests.support import check_compiled
 
 
 def saved_by(run, *args):
@@ -161,6 +162,16 @@ def test_gelus_gradient_is_right_for_every_half(dtype, device, target):
 
     found, exact = mlc.compile(slope, target=target)(x).double(), slope(x.double())
     torch.testing.assert_close(found, exact, rtol=torch.finfo(dtype).eps, atol=1e-5, equal_nan=True)
+
+
+def test_a_repeated_activation_shares_the_epilogue_of_its_gradient(device, target):
+    def backward(grad, weight, x):
+        gate = x.tanh()
+        return (grad @ weight) * (1 - gate * gate), x * gate
+
+    args = [randn(shape, dtype=torch.float16) for shape in ((130, 64), (64, 72), (130, 72))]
+    assert mlc.lower(backward, args, target=target).report().launches == 1
+    check_compiled(backward, args, device, target)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import product
 
 from xdsl.ir import SSAValue
 
@@ -75,7 +76,7 @@ class _Grouper:
             for member in [other.members[0] for other in neighbours]:
                 pair = sorted((self.groups[member], self.groups[node]), key=lambda g: g.position)
                 self.try_merge(*pair)
-            if isinstance(node.op, graph.ReduceOp):
+            if isinstance(node.op, graph.ReduceOp | core.MapOp | graph.MaterializeOp):
                 self.join_readers(node)
         return sorted(set(self.groups.values()), key=lambda group: group.position)
 
@@ -125,16 +126,24 @@ class _Grouper:
         self.siblings[key] = node
 
     def join_readers(self, node: Node) -> None:
-        """Reductions that walk through one value in the same order read it once."""
-        for value, index in node.reads:
+        """Nodes that walk through one value in the same order read it once.
+
+        Reductions do so with each other. A map does with one that computes the same slow function,
+        as an activation that backward repeats does with its gradient.
+        """
+        is_reduction = isinstance(node.op, graph.ReduceOp)
+        kinds = [self.groups[node].columns] if is_reduction else self.nodes.slow_values(node)
+        for kind, (value, index) in product(kinds, node.reads):
             group = self.groups[node]
             if index is None or type_of(value).numel != group.size:
                 continue
             position = indexing.flatten(indexing.compose(index, node.index), type_of(value).shape)
-            key = (value, position, group.columns)
+            key = (value, position, kind)
             other = self.groups[self.siblings.get(key, node)]
             first, second = sorted((other, group), key=lambda g: g.position)
-            if first is not second and first not in second.inputs and first.can_reduce(second):
+            is_open = first.size == second.size and not (first.is_closed or second.is_closed)
+            fits = first.can_reduce(second) if is_reduction else second.is_pointwise and is_open
+            if first is not second and first not in second.inputs and fits:
                 self.merge_if_ordered(first, second)
             self.siblings[key] = node
 

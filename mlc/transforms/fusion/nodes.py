@@ -16,12 +16,15 @@ from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
+from mlc.dialects.scalar import FUNCTIONS
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.transforms.fusion.costs import stored_values
 from mlc.transforms.fusion.overwriting import in_place_scatters
 from mlc.transforms.rewriting import through_views
 
 _LINE_BYTES = 128
+_SLOW = 20
+"""In instructions."""
 _MOST_PERMUTED = 5
 
 
@@ -129,6 +132,17 @@ class Nodes:
         place = self.places.get(source)
         strided = place and indexing.as_strides(place.address(index), type_of(value).shape)
         return Place(place.root, *strided) if place and strided else None
+
+    def slow_values(self, node: Node) -> list[SSAValue]:
+        """The results of slow scalar functions that the node computes on its way."""
+        found, pending = dict[SSAValue, None](), list(node.op.operands)
+        for value in pending:
+            is_new = value not in self.places and value not in found
+            if is_new and isinstance(value.owner, core.MapOp | graph.ViewOp):
+                found[value] = None
+                pending += value.owner.operands
+        maps = (x.owner for x in found if isinstance(x.owner, core.MapOp))
+        return [op.result for op in maps if FUNCTIONS[op.function].cost >= _SLOW]
 
     def _in_memory(self, op: Op, number: int) -> SSAValue:
         """Makes an operand something that lies in memory under its own type."""
