@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from filelock import FileLock
 from torch.export import Dim
 
 import mlc
@@ -38,7 +39,16 @@ def test_the_sizes_choose_between_the_twins(device, target, monkeypatch):
     check(built, model, (torch.randn(77, 64, dtype=half), torch.randn(64, 16, dtype=half)), device)
 
 
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """One worker at a time takes 20 GB, and gives them back."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_tensors_past_two_to_the_31_elements(target, dynamic):
     def summarise(x, w, rows):
