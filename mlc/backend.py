@@ -16,6 +16,7 @@ from mlc.errors import UnsupportedError
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
+from mlc.importers.experts import spell_out_experts
 from mlc.importers.fx import Imported, Interface, import_graph, with_literals
 from mlc.importers.masks import drop_constant_masks
 from mlc.importers.partition import partition
@@ -58,6 +59,7 @@ def compile_graph(
         partial(_compile_aten, training, MAIN),
         partial(_compile_aten, training, BACKWARD),
     )
+    spell_out_experts(module)
     try:
         with collector_paused():
             compiled = torch_hooks.trace_aten(

@@ -27,7 +27,7 @@ ENCODER = WIDTH | {"num_hidden_layers": 2}
 TEXT = ENCODER | {"vocab_size": 67, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = TEXT | {"num_key_value_heads": 1, "head_dim": 16}
 # The library's default for fp32 is a custom operator whose gradient no backend can trace.
-EXPERTS = DECODER | {"num_experts_per_tok": 2, "experts_implementation": "batched_mm"}
+EXPERTS = DECODER | {"num_experts_per_tok": 2}
 VISION = ENCODER | {"image_size": 16, "patch_size": 4}
 PAIR = {"d_model": 32} | {
     f"{side}_{name}": size
@@ -153,6 +153,20 @@ def step(run, model, inputs):
     gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     name = "logits" if "logits" in outputs else "logits_per_image"
     return {"loss": outputs.loss, "trained": outputs[name], "inferred": inferred[name], **gradients}
+
+
+@pytest.mark.parametrize("ends", [(3, 3, 100, 130), (0, 0, 0, 130), (1, 65, 66, 90)], ids=str)
+def test_experts_take_groups_of_any_size(ends, device):
+    pytest.importorskip("transformers.integrations.moe")
+
+    def model(x, weight, ends):
+        return torch.ops.transformers.grouped_mm_fallback(x, weight, offs=ends)
+
+    inputs = [randn(shape, device=device).requires_grad_() for shape in ((130, 8), (4, 8, 12))]
+    ends = torch.tensor(ends, dtype=torch.int32, device=device)
+    results = [run(*inputs, ends) for run in (mlc.compile(model, strict=True), model)]
+    found = [(y, torch.autograd.grad(y.sin().sum(), inputs)) for y in results]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", chosen())
