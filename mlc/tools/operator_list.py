@@ -24,7 +24,7 @@ and the in-place forms are not listed, because PyTorch traces them as others. An
 |---|---|
 | Random operators | They follow `torch.manual_seed`, but give other numbers than eager. Each call of a graph draws its seeds from PyTorch's generator, and kernels expand them with Philox-2x32 in 7 rounds. A dropout rate between 0.01 and 0.99 is rounded to a multiple of 2⁻¹⁶. |
 | Scatters that accumulate | They add atomically, in any order, and halves in fp32. Under `torch.use_deterministic_algorithms(True)`, PyTorch's own kernel runs every scatter whose order could matter. |
-| `sort`, `topk`, `kthvalue`, `median` | Eager leaves open which of several equal elements it picks, unless a sort is `stable`. |
+| `sort`, `topk`, `kthvalue`, `median` | Eager leaves open which of several equal elements it picks, unless a sort is `stable`. NaNs of either sign sort last, as on the CPU; eager on a GPU may order negative ones otherwise. |
 | `interpolate` on `uint8` | Bilinear results can differ by 1. |
 
 ## Vendor calls
@@ -33,6 +33,7 @@ and the in-place forms are not listed, because PyTorch traces them as others. An
 |---|---|
 | `sort`, `topk`, `kthvalue`, `median` | if rows have a symbolic length, or more than 128 elements in a large tensor; never for the top 1 |
 | `scatter_reduce`, `index_reduce` | for products |
+| `_grouped_mm` | always |
 | `convolution_backward` | for the gradient of a filter whose windows overlap, unless it is depthwise |
 
 ## Lowered by mlc
