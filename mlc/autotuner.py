@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from mlc import debug, pipeline
 from mlc.collector import collector_paused
@@ -139,12 +139,9 @@ def _timers(
     module = kernel.parent_op()
     assert isinstance(module, ModuleOp)
     sizes = core.Sizes(module)
-    buffers = [
-        (sizes.hint(t.shape[0]), t.dtype) for t in map(type_of, kernel.body.args[: kernel.inputs])
-    ]
-    calls = min(
-        max(_COLD_BYTES // max(sum(n * dtype.size for n, dtype in buffers), 1), 2), _MOST_CALLS
-    )
+    buffers = map(type_of, kernel.body.args[: kernel.inputs])
+    read = sum(sizes.hint(buffer.shape[0]) * buffer.dtype.size for buffer in buffers)
+    calls = min(max(_COLD_BYTES // max(read, 1), 2), _MOST_CALLS)
     programs = []
     for schedule in schedules:
         pipeline.lower_to(trial := _trial(kernel, schedule, calls), "host")
@@ -152,15 +149,7 @@ def _timers(
     with collector_paused(), ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda program: program.kernels.binaries(arch_of(device)), programs))
 
-    generator = torch.Generator(device).manual_seed(0)
-    inputs = [
-        # Zeros are valid as indices, but would let the tensor cores run faster than real data.
-        torch.randn(count, generator=generator, device=device)
-        .mul_(dtype.is_float)
-        .to(getattr(torch, dtype.torch_name))
-        for _ in range(calls)
-        for count, dtype in buffers
-    ]
+    inputs = random_inputs(kernel, sizes, device, calls)
     arguments = [device, *sizes.hints.values(), *inputs]
     return [_timer(partial(program.main, *arguments), calls) for program in programs]
 
@@ -186,26 +175,41 @@ def _timer(run: Callable[[], object], launches_per_run: int) -> Timer:
     return time
 
 
-def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
-    """A module that calls only this kernel, each time on other inputs."""
+def random_inputs(
+    kernel: fused.KernelOp, sizes: core.Sizes, device: torch.device, calls: int = 1
+) -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
+    return [
+        # Zeros are valid as indices, but would let the tensor cores run faster than real data.
+        torch.randn(sizes.hint(buffer.shape[0]), generator=generator, device=device)
+        .mul_(buffer.dtype.is_float)
+        .to(getattr(torch, buffer.dtype.torch_name))
+        for buffer in map(type_of, kernel.body.args[: kernel.inputs] * calls)
+    ]
+
+
+def module_of_calls(kernel: fused.KernelOp, copy: fused.KernelOp, calls: int) -> ModuleOp:
+    """Calls only this `copy` of the kernel, each time on other inputs. A lone call returns."""
     module = kernel.parent_op()
     assert isinstance(module, ModuleOp)
     declarations = [
         op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)
     ]
-    copy = kernel.clone()
-    copy.schedule, copy.symbol = None, kernel.symbol.rstrip("0123456789") + "trial"
     types = list(copy.body.arg_types)
     symbols = [SizeType(symbol(name)) for name in core.Sizes(module).symbols]
     body = Block(arg_types=[*symbols, *types[: copy.inputs] * calls])
-    for call in range(calls):
-        first = len(symbols) + call * copy.inputs
-        body.add_op(
-            fused.CallOp(
-                body.args[first : first + copy.inputs], types[copy.inputs :], callee=copy.symbol
-            )
-        )
-    body.add_op(core.ReturnOp())
+    results: Sequence[SSAValue] = ()
+    for number in range(calls):
+        operands = body.args[len(symbols) + number * copy.inputs :][: copy.inputs]
+        body.add_op(call := fused.CallOp(operands, types[copy.inputs :], callee=copy.symbol))
+        results = call.results if calls == 1 else ()
+    body.add_op(core.ReturnOp(results))
     main = core.FuncOp(body=body, symbol="main", weights=[None] * len(body.args))
-    _apply(trial := ModuleOp([*declarations, copy, main]), copy, schedule)
+    return ModuleOp([*declarations, copy, main])
+
+
+def _trial(kernel: fused.KernelOp, schedule: Record, calls: int) -> ModuleOp:
+    copy = kernel.clone()
+    copy.schedule, copy.symbol = None, kernel.symbol.rstrip("0123456789") + "trial"
+    _apply(trial := module_of_calls(kernel, copy, calls), copy, schedule)
     return trial

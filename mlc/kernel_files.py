@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
 
 from mlc import autotuner, pipeline
 from mlc.dialects import core, expr, fused
 from mlc.dialects.builder import users
 from mlc.dialects.literals import Record, format_literal, freeze
 from mlc.dialects.text import parse_module, print_module
-from mlc.dialects.types import SizeType, type_of
+from mlc.dialects.types import type_of
 from mlc.runtime import timing
 from mlc.runtime.executable import Executable
 from mlc.targets import target_of
@@ -55,17 +54,7 @@ def kernel_files(module: ModuleOp) -> dict[str, str]:
 
 
 def _alone(kernel: fused.KernelOp) -> ModuleOp:
-    """A module that calls the kernel once."""
-    module = kernel.parent_op()
-    assert isinstance(module, ModuleOp)
-    known = [op.clone() for op in module.ops if isinstance(op, core.ConfigOp | core.SymbolOp)]
-    sizes = [SizeType(expr.symbol(name)) for name in core.Sizes(module).symbols]
-    types = kernel.body.arg_types
-    body = Block(arg_types=[*sizes, *types[: kernel.inputs]])
-    call = fused.CallOp(body.args[len(sizes) :], types[kernel.inputs :], callee=kernel.symbol)
-    body.add_ops([call, core.ReturnOp(call.results)])
-    main = core.FuncOp(body=body, symbol="main", weights=[None] * len(body.args))
-    return ModuleOp([*known, kernel.clone(), main])
+    return autotuner.module_of_calls(kernel, kernel.clone(), 1)
 
 
 def run(text: str, argv: Sequence[str] | None = None) -> None:
@@ -111,14 +100,8 @@ def _bytes_moved(kernel: fused.KernelOp, sizes: core.Sizes) -> int:
 def _emulated_milliseconds(kernel: fused.KernelOp, schedule: Record) -> float:
     kernel.schedule = schedule
     alone = _alone(kernel)
-    sizes, device, generator = core.Sizes(alone), torch.device("cpu"), torch.Generator()
-    inputs = [
-        # Zeros are valid as indices.
-        torch.randn(sizes.hint(kind.span), generator=generator)
-        .mul_(kind.dtype.is_float)
-        .to(getattr(torch, kind.dtype.torch_name))
-        for kind in map(type_of, kernel.body.args[: kernel.inputs])
-    ]
+    sizes, device = core.Sizes(alone), torch.device("cpu")
+    inputs = autotuner.random_inputs(kernel, sizes, device)
     pipeline.lower_to(alone, "host")
     main = Executable(emit_files(alone)).main
     return timing.milliseconds(lambda: main(device, *sizes.hints.values(), *inputs), device)

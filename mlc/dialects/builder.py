@@ -1,7 +1,7 @@
 """Builds graph-level ops, working out their types."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Block, Operation, SSAValue
@@ -10,7 +10,7 @@ from mlc.dialects import core, graph, indexing, scalar
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
-from mlc.dialects.types import DType, tensor, type_of
+from mlc.dialects.types import DType, TensorType, tensor, type_of
 
 OpT = TypeVar("OpT", bound=Op)
 
@@ -48,6 +48,22 @@ class Builder:
         assert shape is not None, f"cannot broadcast {[str(o.type) for o in operands]}"
         dtype = DType.i1 if scalar.FUNCTIONS[function].is_predicate else dtype or work
         return self.add(core.MapOp(operands, tensor(dtype, shape), function=function)).result
+
+    def vendor(
+        self, operator: object, types: Sequence[TensorType], *args: Any, **kwargs: Any
+    ) -> list[SSAValue]:
+        """Calls a kernel of PyTorch's by choice, which is no fallback."""
+        operands = [arg for arg in args if isinstance(arg, SSAValue)]
+        literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
+        op = core.ExternOp(
+            operands,
+            types,
+            operator=str(operator),
+            args=literals,
+            kwargs=kwargs or None,
+            vendor=True,
+        )
+        return list(self.add(op).results)
 
     def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
         return value if type_of(value).dtype is dtype else self.map("cast", value, dtype=dtype)

@@ -6,7 +6,7 @@ A kernel's arguments are flat buffers. Its indices are `m` (rows), `n` (columns)
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
@@ -28,6 +28,8 @@ OpT = TypeVar("OpT", bound=Op)
 
 RUN = 32
 """How many neighbouring columns a matmul's epilogue can reduce."""
+MOST_BUFFERS = 400
+"""Keeps a kernel's parameters under 4 KB."""
 
 
 class Kernel(Op):
@@ -263,6 +265,18 @@ def epilogue_of(definition: Kernel) -> list[Op]:
         for op in ops_of(definition.body)
         if not isinstance(op, StridedOp | Matmul | graph.KeyLoop)
     ]
+
+
+def needed_ops(
+    ops: Sequence[Op], results: Iterable[SSAValue] = (), given: Container[SSAValue] = ()
+) -> list[Op]:
+    """The stores, and what they and `results` are computed from, back to the `given` values."""
+    wanted, needed = set(results), list[Op]()
+    for op in reversed(ops):
+        if not op.results or any(x in wanted and x not in given for x in op.results):
+            wanted.update(op.operands)
+            needed.append(op)
+    return needed[::-1]
 
 
 def main_loop(definition: Kernel, kind: type[OpT]) -> OpT:

@@ -23,8 +23,6 @@ def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) 
         node.meta[ONLY_SAVED] = node not in seen
         if node not in seen and _has_ragged_rows(node) and not _is_viewed_by_a_result(node):
             _pad_rows(node, taken[node.name])
-    forward.recompile()
-    backward.recompile()
 
 
 def _has_ragged_rows(node: fx.Node) -> bool:
@@ -55,3 +53,4 @@ def _pad_rows(made: fx.Node, taken: fx.Node) -> None:
         node.replace_all_uses_with(copy, lambda x, copy=copy: x is not copy and x.op != "output")
         copy.meta.update(node.meta)
         node.meta["val"] = padded
+        graph.owning_module.recompile()  # pyright: ignore[reportOptionalMemberAccess]

@@ -27,6 +27,7 @@ __all__ = [
     "benchmark",
     "laid_out",
     "operator",
+    "part",
     "view",
 ]
 

@@ -24,8 +24,6 @@ _LONGEST_RAGGED = 1 << 17
 """Kernels of different lengths all run over the longest, which is cheap only if it is short."""
 _MOST_OPS = 500
 _MOST_OPS_WITH_REDUCTIONS = 30
-_MOST_BUFFERS = 400
-"""Keeps a kernel's parameters under 4 KB."""
 _LOADS_IN_FLIGHT = 16
 _ROWS_IN_FLIGHT = 4
 """A load that is reduced takes more registers, because a thread holds more of it."""
@@ -74,7 +72,7 @@ def _batch_of(op: Operation, roots: dict[SSAValue, SSAValue], definitions: Defin
         batch.kind = _kind(definition)
         most = _MOST_OPS_WITH_REDUCTIONS if definition.anchor else _MOST_OPS
         batch.fullness = max(
-            len(definition.body.ops) / most, len(definition.body.args) / _MOST_BUFFERS
+            len(definition.body.ops) / most, len(definition.body.args) / kernel.MOST_BUFFERS
         )
     return batch
 

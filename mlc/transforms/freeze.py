@@ -30,21 +30,20 @@ class Freeze(ModulePass):
     name = "freeze"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if core.config_of(op).freeze and level_of(op) != "host":
-            for function in core.functions(op):
-                if function.symbol == "main":
-                    frozen = _frozen_ops(op, function)
-                    if stored := _to_store(function, frozen):
-                        _move(op, function, frozen, stored)
+        main = functions.function_named(op, functions.MAIN)
+        if main and core.config_of(op).freeze and level_of(op) != "host":
+            frozen = _frozen_ops(op, main)
+            if stored := _to_store(main, frozen):
+                _move(op, main, frozen, stored)
 
 
 def frozen_values(module: ModuleOp) -> set[SSAValue]:
     """The values of `@main` that this pass can compute once."""
-    mains = [function for function in core.functions(module) if function.symbol == "main"]
-    if not (core.config_of(module).freeze and mains):
+    main = functions.function_named(module, functions.MAIN)
+    if not (core.config_of(module).freeze and main):
         return set()
-    results = (result for op in _frozen_ops(module, mains[0]) for result in op.results)
-    return {*_frozen_arguments(mains[0]), *results}
+    results = (result for op in _frozen_ops(module, main) for result in op.results)
+    return {*_frozen_arguments(main), *results}
 
 
 def _frozen_arguments(main: core.FuncOp) -> set[SSAValue]:

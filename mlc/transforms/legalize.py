@@ -63,17 +63,7 @@ def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:
 def vendor_call(
     build: Builder, name: str, result: TensorType, *args: Any, **kwargs: Any
 ) -> SSAValue:
-    operands = [arg for arg in args if isinstance(arg, SSAValue)]
-    literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
-    call = core.ExternOp(
-        operands,
-        result,
-        operator=f"aten.{name}.default",
-        args=literals,
-        kwargs=kwargs or None,
-        vendor=True,
-    )
-    return build.add(call).result
+    return build.vendor(f"aten.{name}.default", [result], *args, **kwargs)[0]
 
 
 def _vendor_matmul(op: graph.MatmulOp, build: Builder) -> SSAValue:

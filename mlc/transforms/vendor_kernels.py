@@ -10,7 +10,6 @@ from mlc.dialects import core, expr, fused, graph, indexing, kernel
 from mlc.dialects.builder import Builder, erase, replace, users
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.indexing import Bound, Shape
-from mlc.dialects.op import Op
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.legalize import vendor_attention, vendor_call, vendor_convolution
@@ -187,7 +186,8 @@ class _Rest:
         point = indexing.unflatten(expr.index("n", size), shape, order)
         position, address = dict(zip(definition.extents, point)), indexing.offset(point, strides)
 
-        needed = _needed_ops(definition, {result.element for result in results})
+        given = {result.element for result in results}
+        needed = kernel.needed_ops(kernel.epilogue_of(definition), given=given)
         used = {x for op in needed for x in op.operands if isinstance(x, BlockArgument)}
         self.inputs = [x.index for x in definition.body.args[: definition.inputs] if x in used]
         """Which of the old kernel's inputs it takes."""
@@ -216,16 +216,6 @@ class _Rest:
             and (_moved(op.offset, position), output.type, op.guards) == (address, flat, ())
             for op, result, output in zip(needed, results, definition.outputs)
         )
-
-
-def _needed_ops(definition: fused.KernelOp, given: set[SSAValue]) -> list[Op]:
-    """The stores, and the ops between them and the `given` values."""
-    wanted, needed = set[SSAValue](), list[Op]()
-    for op in reversed(kernel.epilogue_of(definition)):
-        if not op.results or (op.result in wanted and op.result not in given):
-            wanted.update(op.operands)
-            needed.append(op)
-    return needed[::-1]
 
 
 def _moved(value: Any, position: dict[str, Size]) -> Any:

@@ -127,22 +127,6 @@ class Call(Builder):
         along = (shape[dim], *[1] * len(shape[dim + 1 :]))
         return self.index(indexing.identity(along)[0], along)
 
-    def vendor(
-        self, operator: Any, types: Sequence[TensorType], *args: Any, **kwargs: Any
-    ) -> list[SSAValue]:
-        """Calls a kernel of PyTorch's by choice, which is no fallback."""
-        operands = [arg for arg in args if isinstance(arg, SSAValue)]
-        literals = [{"operand": operands.index(a)} if isinstance(a, SSAValue) else a for a in args]
-        op = core.ExternOp(
-            operands,
-            types,
-            operator=str(operator),
-            args=literals,
-            kwargs=kwargs or None,
-            vendor=True,
-        )
-        return list(self.add(op).results)
-
     def operand(self, value: Operand, dtype: DType) -> SSAValue:
         """A tensor or a number, as a value of `dtype`."""
         match value:

@@ -67,7 +67,7 @@ def schedules(
     chain = main_loop(definition, Chain)
     *batch, rows, _ = (max(sizes.hint(n), 1) for n in definition.extents.values())
     batches, keys = sizes.hint(expr.product(batch)), sizes.hint(chain.keys)
-    loads = tensor_cores.early_loads(list(core.ops_of(chain.body)))
+    loads = tensor_cores.early_loads(chain.steps)
     by_key = [expr.symbols(op.offset) for op in loads if "k" in expr.symbols(op.offset)]
     # For each key, a thread holds a quarter of a float, or of two if they differ by row.
     fetched = sum(1 + ("m" in names) for names in by_key) / 4

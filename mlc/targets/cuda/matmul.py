@@ -211,9 +211,8 @@ def emit(file: KernelFile) -> KernelSource:
         "B_TRANSPOSED": operands.right_transposed,
         "REGISTERS": launch["registers"],
     }
-    for (
-        name
-    ) in "stages consumers pingpong cluster split direct panel backwards staging_bytes".split():  # noqa: SIM905
+    names = "stages consumers pingpong cluster split direct panel backwards staging_bytes"
+    for name in names.split():
         constants[name.upper()] = getattr(schedule, name)
     product = Product(
         operands.dtype.name,

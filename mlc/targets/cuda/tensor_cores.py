@@ -1,6 +1,6 @@
 """What matmul and attention kernels share: operands for the copy engine, and generated hooks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, tiled
-from mlc.dialects.kernel import Attention, Kernel, Load, Matmul, Store, epilogue_of
+from mlc.dialects.kernel import Attention, Kernel, Load, Matmul, Store, epilogue_of, needed_ops
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, pattern
@@ -112,7 +112,7 @@ class TensorCoreCode:
         self._fetch(code, early, fetch, corner, "fetched")
         for name, results in functions.items():
             with self._function(code, name, f"{corner}, auto& fetched, auto& values{more}"):
-                code.add(op for op in _needed(ops, results.values()) if op not in early)
+                code.add(op for op in needed_ops(ops, results.values()) if op not in early)
                 # All are read before any is written, because a value may be one of the places.
                 values = ", ".join(f"float({code.element(x, WHOLE)})" for x in results.values())
                 writes = " ".join(f"{place}[i][j] = found[{n}];" for n, place in enumerate(results))
@@ -140,16 +140,6 @@ class TensorCoreCode:
         parts = self.file.split("batch", self.batch, list(self.batch))
         assignments = ", ".join(f"{name} = {value}" for name, value in parts.items())
         return [f"  const Index {assignments};"] if parts else []
-
-
-def _needed(ops: list[Op], results: Iterable[SSAValue]) -> list[Op]:
-    """The stores, and what they and `results` are computed from."""
-    wanted, found = set(results), []
-    for op in reversed(ops):
-        if not op.results or not wanted.isdisjoint(op.results):
-            wanted.update(op.operands)
-            found.append(op)
-    return found[::-1]
 
 
 def early_loads(ops: list[Op]) -> list[tiled.LoadOp]:

@@ -15,12 +15,10 @@ from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.expr import Size
-from mlc.dialects.kernel import RUN
+from mlc.dialects.kernel import MOST_BUFFERS, RUN
 from mlc.dialects.types import DType, type_of
 from mlc.transforms.fusion.nodes import Node, Nodes, Read
 
-_MOST_BUFFERS = 400
-"""Keeps a kernel's parameters under 4 KB."""
 _MOST_EPILOGUE_BUFFERS = 20
 """An epilogue shares its registers with the accumulators."""
 _MOST_MATMULS = 3
@@ -184,7 +182,7 @@ class _Grouper:
     ) -> None:
         """Merges `second` into `first`, unless a third group has to run between them."""
         has_anchor = first.anchors or second.anchors
-        limit = _MOST_EPILOGUE_BUFFERS if has_anchor else _MOST_BUFFERS
+        limit = _MOST_EPILOGUE_BUFFERS if has_anchor else MOST_BUFFERS
         if len(first.buffers) + len(second.buffers - first.buffers) > limit:
             return
         if any(other.position > first.position for other in second.inputs):
