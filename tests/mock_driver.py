@@ -21,14 +21,14 @@ class MockDriver:
     """Types are the real ones. A tensor map is just its address, and so reads like a pointer."""
 
     def __init__(self):
-        self.launched, self.contexts = [], []
-        self.graphs, self.executables, self.captures = {}, {}, {}
+        self.launched, self.contexts, self.edges = [], [], []
+        self.graphs, self.executables = {}, {}
         self.capturing, self.full = set(), Counter()
         """`full` says how many more calls of each function find no memory."""
         self._handles = itertools.count(1)
 
     def __getattr__(self, name):
-        if name in ("cuInit", "cuFuncSetAttribute", "cuStreamDestroy"):
+        if name in ("cuInit", "cuFuncSetAttribute"):
             return lambda *_: (OK,)
         if name in ("cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuThreadExchangeStreamCaptureMode"):
             return lambda value: (OK, value)
@@ -69,30 +69,25 @@ class MockDriver:
         return (OK,)
 
     def cuLaunchKernelEx(self, config, function, table, extra):
-        if (stream := int(config.hStream)) in self.captures:
-            self.captures[stream].append(_read(table))
-        else:
-            self.launched.append((self.contexts[-1], stream, _read(table)))
+        self.launched.append((self.contexts[-1], int(config.hStream), _read(table)))
         return (OK,)
 
-    def cuStreamCreate(self, flags):
-        return OK, next(self._handles) << 8
+    def cuGraphCreate(self, flags):
+        return self._made("create", self.graphs, [])
 
-    def cuStreamBeginCapture(self, stream, mode):
-        self.captures[stream] = []
+    def cuGraphAddKernelNode(self, graph, dependencies, count, node):
+        self.graphs[graph].append(_read(node.kernelParams))
+        return OK, len(self.graphs[graph]) - 1
+
+    def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
+        self.edges += [(a, b, e.type, e.from_port) for a, b, e in zip(sources, targets, edges)]
         return (OK,)
-
-    def cuStreamGetCaptureInfo(self, stream):
-        return OK, None, None, None, [len(self.captures[stream])]
-
-    def cuStreamEndCapture(self, stream):
-        return self._made("capture", self.graphs, self.captures.pop(stream, None))
 
     def cuGraphInstantiate(self, graph, flags):
         return self._made("instantiate", self.executables, [*self.graphs[graph]])
 
-    def cuGraphExecKernelNodeSetParams(self, executable, handle, node):
-        self.executables[executable][int(handle) - 1] = _read(node.kernelParams)
+    def cuGraphExecKernelNodeSetParams(self, executable, position, node):
+        self.executables[executable][position] = _read(node.kernelParams)
         return (OK,)
 
     def cuGraphLaunch(self, executable, stream):

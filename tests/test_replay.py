@@ -77,6 +77,7 @@ def gpu(monkeypatch):
     gpu = Gpu()
     gpu.driver = driver
     monkeypatch.setattr(driver, "cuda", gpu)
+    monkeypatch.setattr(driver, "_add_edges", gpu.cuGraphAddDependencies)
     monkeypatch.setattr(driver, "current_stream", lambda _: gpu.local.stream)
     monkeypatch.setattr(replay, "torch", SimpleNamespace(**vars(torch) | {"empty": gpu.empty}))
     monkeypatch.setattr(replay.Arena, "_all", weakref.WeakValueDictionary())
@@ -89,11 +90,11 @@ def pair():
     return torch.empty(128), torch.empty(128)
 
 
-def test_one_graph_serves_any_addresses(gpu):
+def test_a_graph_is_a_line_whose_kernels_start_early_if_they_can(gpu):
     program, pairs = gpu.program(), [pair() for _ in range(4)]
     for tensors in pairs:
         gpu.check(program, tensors)
-    assert len(gpu.executables) == 1 and not gpu.captures
+    assert gpu.edges == [(0, 1, 1, 1), (1, 2, 0, 0)] and len(gpu.executables) == 1
 
 
 def test_each_device_and_stream_has_one_arena_for_a_hundred_graphs(gpu):
@@ -178,6 +179,7 @@ def test_memory_is_flat_over_many_calls_and_shapes(gpu):
         for number, size in enumerate(sizes):
             gpu.call(program, pairs[number % 3], size)
             gpu.launched.clear()
+        gpu.edges.clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -48,7 +48,6 @@ def test_threads_share_a_program(device):
 
 
 @gpu
-@pytest.mark.skip(reason="CUDA refuses to synchronise a device while a graph is being captured")
 def test_threads_with_their_own_streams_may_synchronise_the_device():
     def work(x):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ except ImportError as error:
 cuda: Any = _bindings
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 _NO_MEMORY = cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-_RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_add_edges = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # Before 13.
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -106,7 +107,7 @@ class BoundLaunch:
     """
 
     def __init__(self, launch: Launch[Buffer], binary: Binary, function: Any) -> None:
-        self.function = function
+        self.function, self.starts_early = function, binary.starts_early
         self._parameters = binary.adapt([*launch.inputs, *launch.outputs, *launch.extras])
         self._words = (ctypes.c_int64 * len(self._parameters))()
         start = ctypes.addressof(self._words)
@@ -161,23 +162,20 @@ class BoundLaunch:
 
 
 class Graph:
-    """The launches as one CUDA graph."""
+    """The launches as one CUDA graph.
+
+    It is built node by node. During a capture, no other thread could synchronise the device.
+    """
 
     def __init__(self, launches: Sequence[BoundLaunch]) -> None:
-        stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._nodes: dict[BoundLaunch, Any] = {}
-        try:
-            check(cuda.cuStreamBeginCapture(stream, _RELAXED))
-            for launch in launches:
-                launch.launch(int(stream))
-                # The capture now depends on just the node that was added.
-                state = cuda.cuStreamGetCaptureInfo(stream)
-                check(state)
-                self._nodes[launch] = cuda.CUgraphNode(int(state[4][0]))
-        finally:
-            captured = cuda.cuStreamEndCapture(stream)
-            cuda.cuStreamDestroy(stream)
-        graph = self._owned(check(captured), cuda.cuGraphDestroy)
+        graph = self._owned(check(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy)
+        self._nodes = {x: check(cuda.cuGraphAddKernelNode(graph, [], 0, x.node)) for x in launches}
+        for before, launch in pairwise(launches):
+            edge = cuda.CUgraphEdgeData()
+            if launch.starts_early:
+                edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+                edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            check(_add_edges(graph, [self._nodes[before]], [self._nodes[launch]], [edge], 1))
         executable = _allocating(cuda.cuGraphInstantiate, graph, 0)
         self._executable = self._owned(executable, cuda.cuGraphExecDestroy)
 
@@ -199,7 +197,7 @@ def _destroy(destroy: Callable[[Any], object], handle: Any, process: int) -> Non
     """The collector may call this in a forked child, or in the middle of a user's capture."""
     if process == os.getpid():
         exchange = cuda.cuThreadExchangeStreamCaptureMode
-        _, mode = exchange(_RELAXED)
+        _, mode = exchange(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             destroy(handle)
         finally:
