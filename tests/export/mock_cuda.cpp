@@ -22,7 +22,7 @@ struct CUmod_st { std::string name; u32* bad_index = nullptr; };
 struct Call { CUmodule module; unsigned blocks, threads, shared; std::vector<TensorMap> values; };
 struct CUgraph_st { std::vector<Call> calls; };
 struct CUgraphExec_st { std::vector<Call> calls; };
-struct CUstream_st { CUgraph capture = nullptr; CUgraphNode last; };
+struct CUstream_st { CUgraph capture = nullptr; };
 
 #define X(name, cluster) {"mlc_" #name, {code_##name, cluster}},
 static std::map<std::string, std::pair<void (*)(void**), u32>> kernels = {
@@ -91,10 +91,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
 }
 
 API(cuCtxPopCurrent, (CUcontext*), --depth)
-API(cuMemAlloc, (CUdeviceptr* made, size_t bytes), EXPECT(bytes);
+API(cuMemAllocAsync, (CUdeviceptr* made, size_t bytes, CUstream), EXPECT(bytes);
     if (bytes >> 40 || posix_memalign((void**)made, 256, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     memory[*made] = bytes)
-API(cuMemFree, (CUdeviceptr start), EXPECT(memory.erase(start)); free((void*)start))
+API(cuMemFreeAsync, (CUdeviceptr start, CUstream), EXPECT(memory.erase(start)); free((void*)start))
 API(cuMemHostAlloc, (void** made, size_t bytes, unsigned), *made = malloc(bytes))
 API(cuMemFreeHost, (void* start), free(start))
 API(cuPointerGetAttribute, (void* to, CUpointer_attribute, CUdeviceptr address),
@@ -143,9 +143,15 @@ API(cuLaunchKernelEx, (const CUlaunchConfig* config, CUfunction function, void**
 API(cuStreamBeginCapture, (CUstream stream, CUstreamCaptureMode), stream->capture = new CUgraph_st)
 API(cuStreamEndCapture, (CUstream stream, CUgraph* made), *made = stream->capture; stream->capture = nullptr)
 API(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status), *status = CUstreamCaptureStatus(!!capture_of(stream)))
-API(cuStreamGetCaptureInfo_v3,
-    (CUstream stream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode** last, const CUgraphEdgeData**, size_t*),
-    stream->last = CUgraphNode(stream->capture->calls.size()); *last = &stream->last)
+API(cuGraphCreate, (CUgraph* made, unsigned), *made = new CUgraph_st)
+API(cuGraphAddKernelNode_v2,
+    (CUgraphNode* made, CUgraph graph, const CUgraphNode*, size_t, const CUDA_KERNEL_NODE_PARAMS* new_),
+    graph->calls.push_back(call_of(new_->func, new_->gridDimX, new_->blockDimX, new_->sharedMemBytes, new_->kernelParams));
+    *made = CUgraphNode(graph->calls.size()))
+API(cuGraphAddDependencies_v2,
+    (CUgraph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* edge, size_t count),
+    EXPECT(count == 1 && size_t(*to) == size_t(*from) + 1 && edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+    EXPECT(edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC && !edge->to_port))
 API(cuGraphInstantiateWithFlags, (CUgraphExec* made, CUgraph graph, unsigned long long), *made = new CUgraphExec_st{graph->calls})
 API(cuGraphDestroy, (CUgraph graph), delete graph)
 API(cuGraphExecDestroy, (CUgraphExec graph), delete graph)

@@ -94,7 +94,7 @@ struct Context {
     Plan& plan = prepare(in, out, weights->addresses, captures);
     if (captures) captured.insert(weights);
     if (!captures && std::exchange(plan.has_run, true) && !plan.graph && plan.main.size() > 1)
-      plan.graph = device::capture(plan.main);
+      plan.graph = device::make_graph(plan.main);
     Handle turn = captures ? nullptr : queue.take_turn(stream);
     if (plan.graph && !captures) return device::replay(plan.graph, stream);
     for (const Launch& launch : plan.main) device::launch(launch, stream);

@@ -25,7 +25,7 @@ bool is_capturing(void* stream);
 
 Handle load(const Kernel& kernel, void* bad_index);
 void launch(const Launch& launch, void* stream);
-Handle capture(const std::vector<Launch>& launches);
+Handle make_graph(const std::vector<Launch>& launches);
 void update(const Handle& graph, size_t position, const Launch& launch);
 void replay(const Handle& graph, void* stream);
 

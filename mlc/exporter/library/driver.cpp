@@ -14,7 +14,7 @@ namespace mlc::host::device {
 
 enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_FOUND = 500 };
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, DEVICE_POINTER = 3, SWIZZLE_128B = 3 };
-enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, DEVICEMAP = 2, RELAXED = 2 };
+enum { DISABLE_TIMING = 2, DEVICEMAP = 2, PROGRAMMATIC = 1 };
 enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };
 
 static void* find(const char* name) {
@@ -52,9 +52,13 @@ Handle enter(void* gpu) {
   return {gpu, [](void* popped) { TRY(cuCtxPopCurrent_v2, &popped); }};
 }
 
+// The plain calls wait until the whole device is idle, which a busy server never is.
 const mlc_allocator allocator = {
-    [](void*, size_t bytes) { return GET(void*, cuMemAlloc_v2, bytes); },
-    [](void*, void* memory) { TRY(cuMemFree_v2, memory); }, nullptr};
+    [](void*, size_t bytes) {
+      void* memory = GET(void*, cuMemAllocAsync, bytes, THREAD_STREAM);
+      return copy(memory, memory, 0), memory;  // After this wait, any stream may use it.
+    },
+    [](void*, void* memory) { TRY(cuMemFreeAsync, memory, THREAD_STREAM); }, nullptr};
 
 bool can_reach(const void* memory) {
   void* address;
@@ -116,6 +120,7 @@ struct Shape { unsigned grid[3], block[3], shared_bytes; };
 struct Attribute { int id, padding, value[16]; };
 struct Config { Shape shape; void *stream, *attributes; unsigned attribute_count; };
 struct Node { void* function; Shape shape; void *parameters, *unused[3]; };
+struct Edge { unsigned char from_port, to_port, type, reserved[5]; };
 struct Graph { Handle graph, executable; std::vector<void*> nodes; };
 
 // Calls `use` with the launch as the driver takes it.
@@ -141,21 +146,18 @@ void launch(const Launch& launch, void* stream) {
   });
 }
 
-Handle capture(const std::vector<Launch>& launches) {
-  auto made = std::make_shared<Graph>();
-  Handle stream = OWN(GET(void*, cuStreamCreate, NON_BLOCKING), cuStreamDestroy_v2);
-  CU(cuStreamBeginCapture_v2, stream.get(), RELAXED);
-  void *graph = nullptr, **last, *edges;
-  int status;
-  size_t count;
-  Handle capturing(stream.get(), [&](void* stream) { TRY(cuStreamEndCapture, stream, &graph); });
-  for (const Launch& each : launches) {
-    launch(each, stream.get());
-    CU(cuStreamGetCaptureInfo_v3, stream.get(), &status, nullptr, nullptr, &last, &edges, &count);
-    made->nodes.push_back(last[0]);  // The capture now depends on just the node that was added.
-  }
-  capturing.reset();
-  made->graph = OWN(graph, cuGraphDestroy);
+// Node by node, because during a capture no other thread could synchronise the device.
+Handle make_graph(const std::vector<Launch>& launches) {
+  auto made = std::make_shared<Graph>(Graph{OWN(GET(void*, cuGraphCreate, 0), cuGraphDestroy)});
+  void* graph = made->graph.get();
+  for (const Launch& launch : launches)
+    with_node(launch, [&](const Node& node) {
+      void* added = GET(void*, cuGraphAddKernelNode_v2, graph, nullptr, 0ul, &node);
+      Edge edge = launch.kernel.starts_early ? Edge{PROGRAMMATIC, 0, PROGRAMMATIC} : Edge{};
+      if (made->nodes.size())
+        CU(cuGraphAddDependencies_v2, graph, &made->nodes.back(), &added, &edge, 1ul);
+      made->nodes.push_back(added);
+    });
   made->executable = OWN(GET(void*, cuGraphInstantiateWithFlags, graph, 0ul), cuGraphExecDestroy);
   return made;
 }

@@ -119,7 +119,7 @@ mlc_status mlc_memory_allocate(mlc_model* model, size_t bytes, void** made) {
 }
 
 mlc_status mlc_memory_release(mlc_model* model, void* memory) {
-  return guarded(model, {model, memory}, [&] { model->release(memory); });
+  return guarded(model, {model, memory}, [&] { model->wait_for_runs(), model->release(memory); });
 }
 
 mlc_status mlc_memory_copy(mlc_model* model, void* to, const void* from, size_t bytes) {

@@ -39,6 +39,11 @@ struct Model {
   void release(void* memory) { allocator.release(allocator.user, memory); }
   Handle allocate(size_t bytes) { return {reserve(bytes), [this](void* it) { release(it); }}; }
 
+  void wait_for_runs() {
+    Lock lock(listing);
+    for (const Handle& done : contexts) device::wait(done, false);
+  }
+
   Sizes checked_sizes(const mlc_tensor* inputs) const {
     for (size_t i = 0; i < highest.tensors[IN].size(); ++i)
       highest.tensors[IN][i].check_type(inputs[i]);
@@ -86,11 +91,8 @@ struct Model {
     for (size_t i = 0; i < staged.size(); ++i)
       require(bool(staged[i]), "the constant '", constants[i].name, "' is not set");
     // A run lets go of a set once it has queued its work, so the last owner waits for that work.
-    std::shared_ptr<Weights> next(new Weights{staged, {}}, [this](Weights* old) {
-      Lock lock(listing);
-      for (const Handle& done : contexts) device::wait(done, false);
-      delete old;
-    });
+    auto retire = [this](Weights* old) { wait_for_runs(), delete old; };
+    std::shared_ptr<Weights> next(new Weights{staged, {}}, retire);
     for (const Handle& memory : staged) next->addresses[WEIGHT].push_back((char*)memory.get());
     for (const Tensor& x : highest.tensors[FOLDED])
       next->addresses[FOLDED].push_back((char*)next->memory.emplace_back(allocate(x.bytes)).get());

@@ -80,7 +80,7 @@ void launch(const Launch& launch, void*) {
   require<MLC_DEVICE_ERROR>(!failure, kernel.name, ": ", failure);
 }
 
-Handle capture(const Graph& launches) { return std::make_shared<Graph>(launches); }
+Handle make_graph(const Graph& launches) { return std::make_shared<Graph>(launches); }
 void update(const Handle& graph, size_t position, const Launch& launch) { static_cast<Graph*>(graph.get())->at(position) = launch; }
 
 void replay(const Handle& graph, void* stream) {
