@@ -3,19 +3,18 @@
     python -m benchmarks.run bert-fp16-b2 siglip-fp16-b64 --with cuda triton inductor
     python -m benchmarks.run wide --with cuda inductor    # the twelve models of models.py
 
-Every variant compiles in its own process, several at once; then they are timed one at a time.
+Every variant runs in its own process. Several compile at once, and pause while one is timed.
 """
 
 import argparse
 import math
-import multiprocessing
 import statistics
 import sys
 import time
-import traceback
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -23,6 +22,7 @@ import torch
 
 import mlc
 from benchmarks import accuracy, models, workloads
+from benchmarks.turns import Alone, Failure, in_turns
 from benchmarks.workloads import Workload
 from mlc.runtime.timing import milliseconds
 
@@ -52,6 +52,7 @@ GROUPS = {
 VARIANTS: dict[str, dict[str, Any]] = {
     "cuda": {"target": "cuda"},
     "triton": {"target": "triton"},
+    "cuda-dynamic": {"target": "cuda", "dynamic": True},
     "cuda-tuned": {"target": "cuda", "autotune": True, "freeze": True},
     "triton-tuned": {"target": "triton", "autotune": True, "freeze": True},
     "cuda-frozen": {"target": "cuda", "freeze": True},
@@ -68,8 +69,7 @@ def compiled(workload: Workload, variant: str) -> Callable[..., Any]:
 
 
 def accuracy_text(workload: Workload, model: Callable[..., Any], is_bound: bool) -> str:
-    for _ in range(3):  # The third call is a graph replay.
-        ours = workload.step(model)
+    ours = workload.step(model)
     exact = accuracy.in_float64(workload.model, workload.args)
     found = accuracy.errors(ours, workload.step(workload.model), exact)
     error, reference, allowed = max(found, key=lambda row: row[0] / row[2])
@@ -77,9 +77,10 @@ def accuracy_text(workload: Workload, model: Callable[..., Any], is_bound: bool)
     return f"error {error:.2e}, eager's {reference:.2e}{'' if holds else f', OVER {allowed:.2e}'}"
 
 
-def kernel_times(step: Callable[[], object]) -> list[str]:
+def kernel_times(step: Callable[[], object], alone: Alone) -> list[str]:
     """From one kernel's end to the next one's, because a kernel may start early and wait."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile, alone():
         for _ in range(4):
             step()
         torch.cuda.synchronize()
@@ -91,63 +92,35 @@ def kernel_times(step: Callable[[], object]) -> list[str]:
             before.time_range.end, event.time_range.start
         )
         counts[event.name] += 1
-    return [
-        f"{total / 2:13.1f} us = {counts[name] / 2:3g} x {total / counts[name]:7.2f}  {name[:60]}"
+    return [f"{totals.total() / 2:13.1f} us in {counts.total() / 2:g} kernels"] + [
+        f"{total / 2:13.1f} us = {counts[name] / 2:3g} x {total / counts[name]:7.2f}  {name[:80]}"
         for name, total in totals.most_common(40)
     ]
 
 
-def stages(name: str, variant: str, profile: bool, gpu: Any) -> Iterator[Any]:
-    """Pauses after compiling and after checking, then gives the time, a note and the profile."""
-    workload = WORKLOADS[name]("cuda", None)
-    model = compiled(workload, variant)
-
-    def first_call() -> str:
-        start = time.perf_counter()
-        workload.step(model)
-        torch.cuda.synchronize()
-        return f"first call {time.perf_counter() - start:.1f} s"
-
-    note = "" if "tuned" in variant else first_call()  # Tuning needs the GPU to itself.
-    yield
-    with gpu:
-        note = note or first_call()
-        if not workload.train and variant != "inductor" and name not in models.TOO_LARGE_TO_CHECK:
-            note += "; " + accuracy_text(workload, model, is_bound="fp8" not in variant)
-        torch.cuda.empty_cache()
-    yield
-    with gpu:
-        ms = milliseconds(lambda: workload.step(model), torch.device("cuda"))
-        note += f"; peak {torch.cuda.max_memory_reserved() >> 20} MB" * workload.train
-        lines = kernel_times(lambda: workload.step(model)) if profile else []
-    yield ms, note, lines
-
-
-def measure(name: str, variant: str, profile: bool, together: Any, gpu: Any, rows: Any) -> None:
-    warnings.simplefilter("ignore")
+def measure(
+    name: str, variant: str, args: argparse.Namespace, alone: Alone
+) -> tuple[float, str, list[str]]:
+    """The time, a note and the profile."""
     torch.manual_seed(0)
-    torch.set_num_threads(2)
-    work, row = stages(name, variant, profile, gpu), None
-    # All end each stage together: a process that compiles or exits slows the one being timed.
+    workload = WORKLOADS[name]("cuda", args.layers)
+    torch.cuda.empty_cache()
+    model = compiled(workload, variant)
+    step = partial(workload.step, model)
+    with alone() if "tuned" in variant else nullcontext():
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        note = f"first call {time.perf_counter() - start:.1f} s"
     for _ in range(3):
-        try:
-            row = row or next(work)
-        except Exception:
-            row = None, "FAILED", traceback.format_exc().splitlines()[-12:]
-        together.wait()
-    rows.put((name, variant, *(row or ())))
-
-
-def measure_together(jobs: list[tuple[str, str]], profile: bool) -> list[tuple[Any, ...]]:
-    context = multiprocessing.get_context("spawn")
-    shared = (context.Barrier(len(jobs)), context.Lock(), rows := context.Queue())
-    processes = [context.Process(target=measure, args=(*job, profile, *shared)) for job in jobs]
-    for process in processes:
-        process.start()
-    found = sorted((rows.get() for _ in jobs), key=lambda row: jobs.index(row[:2]))
-    for process in processes:
-        process.join()
-    return found
+        step()
+    with alone():
+        ms = milliseconds(step, torch.device("cuda"))
+    note += f"; peak {torch.cuda.max_memory_reserved() >> 20} MB" * workload.train
+    lines = kernel_times(step, alone) if args.profile else []
+    if not workload.train and variant != "inductor" and name not in models.TOO_LARGE_TO_CHECK:
+        note += "; " + accuracy_text(workload, model, is_bound="fp8" not in variant)
+    return ms, note, lines
 
 
 def main() -> int:
@@ -157,7 +130,8 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"or {', '.join(GROUPS)}")
     parser.add_argument("--with", dest="variants", nargs="+", default=["cuda"], choices=VARIANTS)
     parser.add_argument("--profile", action="store_true", help="list the time of each kernel")
-    parser.add_argument("--at-once", type=int, default=9, help="workloads in memory together")
+    parser.add_argument("--layers", type=int, help="in place of a workload's own depth")
+    parser.add_argument("--at-once", type=int, default=12, help="processes at a time")
     args = parser.parse_args()
     names = [name for word in args.workloads or ["inference"] for name in GROUPS.get(word, [word])]
     if unknown := set(names) - set(WORKLOADS):
@@ -166,18 +140,25 @@ def main() -> int:
         parser.error("this needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     ratios, has_failed = {variant: list[float]() for variant in args.variants}, False
-    for start in range(0, len(names), args.at_once):
-        jobs = list(product(names[start : start + args.at_once], args.variants))
-        found = measure_together(jobs, args.profile)
-        peers = {name: ms for name, variant, ms, *_ in found if variant == "inductor" and ms}
-        for name, variant, ms, note, lines in found:
-            peer = min(table.get(name, math.inf) for table in (BEST_PEER_MS, peers))
-            figures = f"{ms:8.3f} ms" if ms else ""
-            if ms and peer < math.inf:
+    jobs = [partial(measure, *job, args) for job in product(names, args.variants)]
+    results = in_turns(jobs, args.at_once)
+    for name in names:
+        found = {variant: next(results) for variant in args.variants}
+        rows = {key: row for key, row in found.items() if not isinstance(row, Failure)}
+        recorded = math.inf if args.layers else BEST_PEER_MS.get(name, math.inf)
+        peer = min(recorded, rows.get("inductor", [math.inf])[0])
+        for variant, row in found.items():
+            if isinstance(row, Failure):
+                print(f"{name:26} {variant:12} {row}", flush=True)
+                has_failed = True
+                continue
+            ms, note, lines = row
+            figures = f"{ms:8.3f} ms"
+            if peer < math.inf:
                 ratios[variant].append(peer / ms)
                 figures += f" {peer / ms:5.2f}x"
-            print(f"{name:24} {variant:12} {figures}  {note}", *lines, sep="\n", flush=True)
-            has_failed |= ms is None or "OVER" in note
+            print(f"{name:26} {variant:12} {figures}  {note}", *lines, sep="\n", flush=True)
+            has_failed |= "OVER" in note
     for variant, found in ratios.items():
         if len(found) > 1:
             mean = statistics.geometric_mean(found)

@@ -10,9 +10,9 @@ import argparse
 import random
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -24,13 +24,14 @@ from torch.utils._pytree import tree_leaves
 import mlc
 from benchmarks.accuracy import relative_error
 from benchmarks.operators import OPERATORS, SCALES, half
+from benchmarks.turns import Alone, Failure, in_turns
 
 WIDTHS = (384, 512, 768, 1024, 1152, 1280, 1536, 2048, 2560, 3072, 4096, 5120)
 VOCABULARIES = (30522, 32000, 50257)
 _COLD_BYTES = 100 << 20
 
-Case = tuple[str, Callable[..., Any], Callable[..., Any], Callable[[], list[Tensor]]]
-"""A name, the function, the peer's version of it, and what makes its arguments."""
+Case = tuple[str, Callable[..., Any], Callable[..., Any] | None, Callable[[], list[Tensor]]]
+"""A name, the function, the peer's version unless that is Inductor's, and its arguments."""
 
 
 def matmul_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
@@ -60,15 +61,10 @@ def halves(*shapes: tuple[int, ...]) -> Callable[[], list[Tensor]]:
     return lambda: [half(shape) for shape in shapes]
 
 
-def inductor(function: Callable[..., Any]) -> Callable[..., Any]:
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False)
-
-
 def cases(kind: str, count: int, seed: int) -> Iterator[Case]:
     if kind == "operators":
         for (name, (function, make)), size in product(OPERATORS.items(), SCALES):
-            yield f"{name}, {size}", function, inductor(function), partial(make, SCALES[size])
+            yield f"{name}, {size}", function, None, partial(make, SCALES[size])
     elif kind == "attention":
         for width, (batch, length) in product((64, 72, 128), ((64, 729), (8, 2048), (2, 8192))):
             name = f"head size {width}, batch {batch}, length {length}"
@@ -79,48 +75,49 @@ def cases(kind: str, count: int, seed: int) -> Iterator[Case]:
     else:
         for m, n, k in matmul_shapes(count, seed):
             make = halves((m, k), (n, k), (n,))
-            yield f"{m} x {n} x {k}", linear_gelu, inductor(linear_gelu), make
+            yield f"{m} x {n} x {k}", linear_gelu, None, make
 
 
-def microseconds(
-    functions: Sequence[Callable[..., Any]], inputs: list[list[Tensor]]
-) -> list[float]:
-    graphs = [torch.cuda.CUDAGraph() for _ in functions]
-    for function, graph in zip(functions, graphs):
-        with torch.cuda.graph(graph):
-            for args in inputs:
-                function(*args)
+def captured(function: Callable[..., Any], inputs: list[list[Tensor]]) -> torch.cuda.CUDAGraph:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for args in inputs:
+            function(*args)
+    return graph
 
-    def time(graph: torch.cuda.CUDAGraph) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+def microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    for _ in range(3):
         graph.replay()
-        start.record()
-        for _ in range(3):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / 3 / len(inputs)
-
-    return [statistics.median(times) for times in zip(*([*map(time, graphs)] for _ in range(7)))]
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000 / 3
 
 
-def compare(case: Case, target: str, with_copy: bool) -> list[float]:
+def compare(kind: str, number: int, args: argparse.Namespace, alone: Alone) -> list[float]:
     """The microseconds of mlc, of the peer, and of a copy that moves as many bytes."""
-    name, function, peer, make = case
+    name, function, peer, make = next(islice(cases(kind, args.count, args.seed), number, None))
+    torch.compiler.reset()
+    peer = peer or torch.compile(function, dynamic=False)
     with torch.device("cuda"):
         first = make()
         # Inputs rotate, because in a model they do not wait in the cache.
         copies = min(max(_COLD_BYTES // sum(x.nbytes for x in first), 2), 24)
         inputs = [first, *(make() for _ in range(copies - 1))]
-    ours = mlc.lower(function, first, target=target, strict=True).build()
+    ours = mlc.lower(function, first, target=args.target, strict=True).build()
     results, expected = tree_leaves(ours(*first)), tree_leaves(peer(*first))
     difference = relative_error(results[0], expected[0])
     assert difference < 2e-3, f"{name}: the results differ by {difference:.1e}"
-    times = microseconds([ours, peer], inputs)
-    if with_copy:
+    graphs = [captured(ours, inputs), captured(peer, inputs)]
+    if kind == "operators":
         moved = sum(x.nbytes for x in (*first, *results))
-        times += microseconds([torch.clone], [[half(moved // 4, device="cuda")] for _ in inputs])
-    return times
+        copied = [[half(moved // 4, device="cuda")] for _ in inputs]
+        graphs.append(captured(torch.clone, copied))
+    with alone():
+        rounds = [[microseconds(graph) / copies for graph in graphs] for _ in range(7)]
+    return [statistics.median(times) for times in zip(*rounds)]
 
 
 def main() -> None:
@@ -132,21 +129,23 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--only", default="", help="the cases whose names match this pattern")
+    parser.add_argument("--at-once", type=int, default=12, help="processes at a time")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for kind in args.kinds:
-        ratios = []
-        for case in (x for x in cases(kind, args.count, args.seed) if re.search(args.only, x[0])):
-            mine, theirs, *copy = compare(case, args.target, with_copy=kind == "operators")
+        listed = enumerate(cases(kind, args.count, args.seed))
+        names = {number: name for number, (name, *_) in listed if re.search(args.only, name)}
+        jobs, ratios = [partial(compare, kind, number, args) for number in names], []
+        for name, times in zip(names.values(), in_turns(jobs, args.at_once, jobs_each=len(jobs))):
+            if isinstance(times, Failure):
+                print(f"{kind:9} {name:40} {times}", flush=True)
+                continue
+            mine, theirs, *copy = times
             ratios.append(theirs / mine)
-            figures = f"{mine:9.1f} us, peer {theirs:9.1f} us, {ratios[-1]:.2f}x"
-            print(
-                f"{kind:9} {case[0]:40} {figures}",
-                *(f"copy {x:.1f} us" for x in copy),
-                sep=", ",
-                flush=True,
-            )
-        print(f"{kind}: geometric mean {statistics.geometric_mean(ratios):.3f}x")
+            figures = [f"{mine:9.1f} us", f"peer {theirs:9.1f} us", f"{ratios[-1]:.2f}x"]
+            figures += [f"copy {x:.1f} us" for x in copy]
+            print(f"{kind:9} {name:40} {', '.join(figures)}", flush=True)
+        print(f"{kind}: geometric mean of {len(ratios)}, {statistics.geometric_mean(ratios):.3f}x")
 
 
 if __name__ == "__main__":
