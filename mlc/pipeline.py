@@ -26,6 +26,7 @@ from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import make_context, print_module
 from mlc.dialects.verifier import verify
 from mlc.errors import InvalidIRError, MlcError, OptionError, PassError, placed, unknown_name
+from mlc.transforms.absorb_casts import AbsorbCasts
 from mlc.transforms.alternate import Alternate
 from mlc.transforms.batch_launches import BatchLaunches
 from mlc.transforms.bufferize import Bufferize
@@ -70,6 +71,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         Fuse,
         Freeze,
         UpdateInPlace,
+        AbsorbCasts,
         SplitDomains,
         ShareWindows,
         BatchLaunches,

@@ -22,7 +22,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import Record, expressions, format_literal, parse_literal
 from mlc.dialects.op import Op, Property, parse_arguments, print_arguments, print_body, require
-from mlc.dialects.types import DType, type_of
+from mlc.dialects.types import DType, tensor, type_of
 
 OpT = TypeVar("OpT", bound=Op)
 
@@ -179,18 +179,45 @@ class RunReduce(Op):
 
 
 class Matmul(graph.Product):
-    """The main loop: one left operand times each right operand, as fp32 accumulators."""
+    """The main loop: one left operand times each right operand, as fp32 accumulators.
+
+    Right operands in f32 are rounded to a left one's f16 or bf16. Then each may have a window of
+    an output, after all of them, into which it is written as rounded.
+    """
 
     syntax = "%, %*"
     result_count = None
 
+    @property
+    def rights(self) -> Sequence[SSAValue]:
+        return self.operands[1 : 1 + len(self.results)]
+
+    @property
+    def copies(self) -> Sequence[SSAValue]:
+        return self.operands[1 + len(self.results) :]
+
+    @property
+    def rounds(self) -> bool:
+        left, right = (type_of(x).dtype for x in self.operands[:2])
+        return left.is_half and right is DType.f32
+
     def check(self) -> None:
-        a, *others = map(type_of, windows(self.operands))
-        require(others and len(others) == len(self.results), "gives one result per right operand")
-        extents = tuple(kernel_of(self).extents.values())
-        for b, result in zip(others, self.results):
+        kernel, a = kernel_of(self), type_of(windows(self.operands)[0])
+        counts = (0, len(self.results) * self.rounds) if self.rights else ()
+        is_complete = len(self.rights) == len(self.results) and len(self.copies) in counts
+        require(is_complete, "gives one result per right operand")
+        extents, rights = tuple(kernel.extents.values()), [*map(type_of, self.rights)]
+        if self.rounds:
+            require(len(extents) == 2 and not self.patches, "can round only plain matrices")
+            require(all(b.dtype is DType.f32 for b in rights), "must round all or none")
+            rights = [tensor(a.dtype, b.shape, b.strides) for b in rights]
+        for b, result in zip(rights, self.results):
             require(self.product_shape(a, b) == extents, "the product is not the kernel's domain")
             require(type_of(result).dtype is DType.f32, "accumulators are f32")
+        for b, copy in zip(rights, self.copies):
+            buffer = copy.owner.operands[0]  # pyright: ignore
+            is_whole = buffer in kernel.outputs and type_of(buffer).span == b.span == b.numel
+            require(is_whole and copy.type == b, f"a copy must be a whole output, as {b}")
 
 
 class Attention(graph.Attention):

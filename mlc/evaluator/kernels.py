@@ -70,8 +70,10 @@ class _KernelEvaluator:
                 runs = operands[0].expand(self.shape).unflatten(-1, (-1, kernel.RUN))
                 return arithmetic.reduce(op, runs, [-1]).expand_as(runs).flatten(-2)
             case kernel.Matmul():
-                a, *others = operands
-                return [_padded(arithmetic.product(op, a, b), *self.shape[-2:]) for b in others]
+                a, rights = operands[0], [self.values[b].to(operands[0].dtype) for b in op.rights]
+                for copy, b in zip(op.copies, rights):
+                    self.values[copy].copy_(b)
+                return [_padded(arithmetic.product(op, a, b), *self.shape[-2:]) for b in rights]
             case graph.KeyLoop():
                 found = arithmetic.key_loop(op, operands, lambda scores: self.weigh(op, scores))
                 columns = [self.shape[-1] if op.is_whole(x) else 1 for x in op.results]

@@ -39,6 +39,8 @@ class Target(ABC):
     """The `module:class` that compiles and runs the source. It is imported only to run."""
     runs_backwards: ClassVar[bool] = False
     """Whether its schedules take the entry `backwards`, which reverses the order of the tiles."""
+    rounds_operands: ClassVar[bool] = False
+    """Whether its matmuls are the faster for rounding fp32 right operands themselves."""
 
     def __init__(self, module: ModuleOp) -> None:
         self.config = core.config_of(module)

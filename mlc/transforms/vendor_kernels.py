@@ -92,7 +92,7 @@ class _VendorCalls:
         loads = [x.owner for x in add.operands if x.type == tensor(self.dtype)] if add else []
         bias = next(filter(None, (self.loaded(load, self.extents) for load in loads)), None)
         element = self.rounded(add.result if add and bias else sums)
-        if element is None or self.dtype is DType.f8:
+        if element is None or self.dtype is DType.f8 or self.anchor.rounds:
             return None
         if patches:
             call = self.convolution(left, right, patches)

@@ -16,7 +16,7 @@ from mlc.targets.hopper import HopperTarget, by_anchor
 class CudaTarget(HopperTarget):
     name = "cuda"
     toolchain = "mlc.runtime.cuda_toolchain:CudaToolchain"
-    runs_backwards = True
+    runs_backwards = rounds_operands = True
 
     def schedules(self, kernel: fused.KernelOp) -> list[Record]:
         family = by_anchor(kernel, rows, matmul_costs, _attention(kernel), chain)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from xdsl.ir import SSAValue
+
 from mlc.dialects import expr
 from mlc.dialects.kernel import Kernel, Matmul, epilogue_of, main_loop
 from mlc.dialects.types import DType, type_of
@@ -16,6 +18,7 @@ from mlc.targets.tensor_maps import (
     is_column_major,
     moving_batch_dims,
     tensor_map,
+    window_of,
     woven,
 )
 
@@ -25,7 +28,7 @@ class Operands:
 
     def __init__(self, kernel: Kernel) -> None:
         self.op = main_loop(kernel, Matmul)
-        self.left, *self.rights = self.op.operands
+        self.left, self.rights, self.rounds = self.op.operands[0], self.op.rights, self.op.rounds
         self.dtype = type_of(self.left).dtype
         self.groups = len(self.rights)
         self.is_f32 = self.dtype is DType.f32
@@ -49,6 +52,10 @@ class Operands:
             for op in loads
             if op not in self._row_loads
         ]
+
+    def width(self, right: SSAValue) -> expr.Size:
+        """A right operand's contiguous extent."""
+        return type_of(right).shape[-1 if self.right_transposed else -2]
 
     def row_registers(self, slabs: int) -> int:
         """For what the epilogue loads once for each row."""
@@ -108,14 +115,19 @@ class MatmulSchedule(CudaSchedule):
     def live_values(self, operands: Operands) -> int:
         """Registers for the sums and for the epilogue's first loads."""
         loads = operands.row_registers(self.slabs) + operands.chunk_registers(self.slabs)
-        return self.accumulators(operands) + loads
+        return self.accumulators(operands) + loads + self.rounding_registers(operands)
+
+    def rounding_registers(self, operands: Operands) -> int:
+        pieces = -(-operands.groups * self.tile["n"] // (16 * self.consumers))
+        return (4 * pieces + 16) * operands.rounds
 
     def fetches_early(self, operands: Operands) -> bool:
         """Whether registers are left to start the epilogue's loads before the main loop."""
-        return self.spare_registers(operands) >= operands.chunk_registers(self.slabs)
+        spare = self.spare_registers(operands) - self.rounding_registers(operands)
+        return spare >= operands.chunk_registers(self.slabs)
 
     def stage_bytes(self, operands: Operands) -> int:
-        extent = self.tile["m"] + operands.groups * self.tile["n"]
+        extent = self.tile["m"] + operands.groups * self.tile["n"] * (1 + operands.rounds)
         return extent * self.tile["k"] * operands.dtype.size
 
     def shared_bytes(self, operands: Operands) -> int:
@@ -159,6 +171,8 @@ class MatmulSchedule(CudaSchedule):
             or expr.non_negative(operands.steps - self.split),
             "direct needs operands that can be woven, whole chunks and no split": not self.direct
             or (operands.can_weave and columns % 32 == 0 and self.split == 1),
+            "rounding needs rows of whole 16 bytes, and no pingpong": not operands.rounds
+            or not (self.pingpong or operands.width(operands.rights[0]) % 8),
             "fp32 takes 64 rows for each of 1 or 2 consumers": not operands.is_f32
             or (not self.pingpong and rows == row_unit <= 128),
         }
@@ -182,7 +196,8 @@ def emit(file: KernelFile) -> KernelSource:
         )
         geometry = f"Patches<{', '.join(str(n) for pair in patches for n in pair)}>{{{positions}}}"
     else:
-        maps = code.operands(operands.op.operands, [left_rows, *[right_rows] * operands.groups])
+        windows = [operands.left, *operands.rights]
+        maps = code.operands(windows, [left_rows, *[right_rows] * operands.groups])
         geometry = "NoPatches{}"
     if schedule.direct:
         maps[1:] = map(woven, maps[1:])
@@ -190,9 +205,12 @@ def emit(file: KernelFile) -> KernelSource:
     sizes = ", ".join(map(file.index, (rows, columns, operands.depth)))
     if operands.is_f32:
         code.elements(maps)
+    if operands.op.copies:
+        _add_copies(code, operands)
+    hook = ", element" * operands.is_f32 + ", copy" * bool(operands.op.copies)
     code.lines.append(
         f"matmul<Schedule>(order, {code.batch_count}, {sizes}, {geometry}, "
-        f"operand, Fetches(fetch_rows, fetch), finish{', element' * operands.is_f32});"
+        f"operand, Fetches(fetch_rows, fetch), finish{hook});"
     )
 
     threads, registers = tensor_cores.threads_and_registers(
@@ -211,6 +229,7 @@ def emit(file: KernelFile) -> KernelSource:
         "SPARE": schedule.spare_registers(operands),
         "A_TRANSPOSED": operands.left_transposed,
         "B_TRANSPOSED": operands.right_transposed,
+        "ROUNDS": operands.rounds,
         "REGISTERS": registers,
         **schedule.constants("stages", "consumers", "pingpong", "cluster", "split", "direct"),
         **schedule.constants("rolled", "panel", "backwards", "staging_bytes"),
@@ -234,6 +253,17 @@ def emit(file: KernelFile) -> KernelSource:
         shared_bytes=schedule.shared_bytes(operands),
         cluster=schedule.cluster * schedule.split,
     )
+
+
+def _add_copies(code: TensorCoreCode, operands: Operands) -> None:
+    """Adds the function `copy`, which says where each rounded right operand is written."""
+    copies, index = operands.op.copies, code.file.index
+    *others, last = (code.file.buffers[window_of(copy).operands[0]] for copy in copies)
+    start = "".join(f"group == {number} ? {name} : " for number, name in enumerate(others)) + last
+    width = operands.width(copies[0])
+    sizes = f"u32({index(type_of(copies[0]).numel // width)}), u32({index(width)})"
+    copy = f"Copy<{operands.dtype.name}>{{{start}, {sizes}}}"
+    code.lines += [f"auto copy = [&](u32 group) INLINE {{ return {copy}; }};", ""]
 
 
 def _add_operands_by_tap(code: TensorCoreCode, filters: list[TensorMap]) -> None:

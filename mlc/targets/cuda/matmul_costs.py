@@ -91,7 +91,7 @@ class MatmulModel:
             )
             blocks = max(self.multiprocessors // cluster, 1) * cluster * (split == 1)
             # Weaving slows each step a little, and shortens the epilogue.
-            pays = pingpong or (consumers < 3 and self.steps <= 32)
+            pays = pingpong or (consumers < 3 and self.steps <= 32) or operands.rounds
             direct = pays and operands.can_weave and columns % 32 == 0 and split == 1
             schedule = MatmulSchedule(
                 tile, 0, consumers, panel, blocks, pingpong, cluster, split, direct
@@ -125,6 +125,8 @@ class MatmulModel:
         multiply, loaded = rows * width / 33, width / schedule.cluster
         if operands.is_f32:  # The instructions that split the operands and add up the steps.
             multiply = 150 + 6 * width + (550 + 5 * width) * schedule.consumers + 290 * (width > 48)
+        if operands.rounds:  # Shared memory takes in and gives out 128 bytes in a cycle.
+            multiply, loaded = rows * (2 + width / 64) + 5 * width + 150, 2 * loaded
         active = self.tiles(schedule) * schedule.split / self.waves(schedule)
         row_bytes = schedule.tile["k"] * operands.dtype.size
         all_columns = self.columns * operands.groups

@@ -50,7 +50,8 @@ def schedules(
         return waves(m, n) * max(m * n * groups / 32, (gathering * m + n * groups) * 3)
 
     def schedule(m: int, n: int, warps: int, kilobytes: int, persistent: int = 0) -> TritonSchedule:
-        stages = min(max(1024 * kilobytes // ((m + n * groups) * depth * size), 3), 6)
+        rows = m + n * groups * (1 + 2 * matmul.rounds)
+        stages = min(max(1024 * kilobytes // (rows * depth * size), 3), 6)
         tile = {"m": m, "n": n, "k": depth}
         return TritonSchedule(tile, warps, stages, persistent * multiprocessors)
 
@@ -61,7 +62,7 @@ def schedules(
         and n >= kernel.RUN * definition.reduces_runs
     ]
     # fp32 also needs registers for the pieces of its operands.
-    most = max(128 * 192 if size < 4 else 64 * 96, 64 * widths[0] * groups)
+    most = max(128 * 192 if size < 4 and not matmul.rounds else 64 * 96, 64 * widths[0] * groups)
     found = []
     for m, n in sorted(
         (t for t in product((64, 128), widths) if t[0] * t[1] * groups <= most), key=cycles
@@ -79,7 +80,8 @@ def schedules(
                 is_first = size < 4 and together == 2
                 options.insert(not is_first, schedule(m, n, warps, room, together))
             found += options
-    if size < 4 and groups == 1 and not matmul.patches and waves(128, 256) > 1 and columns >= 256:
+    is_plain = size < 4 and groups == 1 and not (matmul.patches or matmul.rounds)
+    if is_plain and waves(128, 256) > 1 and columns >= 256:
         # It loads the least, but nothing overlaps its epilogue or fills its last wave.
         is_best = waves(128, 256) >= _MANY_WAVES
         found.insert(0 if is_best else 2, schedule(128, 256, 8, 160, 1))
@@ -116,7 +118,7 @@ def _add_tile(code: TileCode, position: str) -> None:
     totals = [
         code.define(r, f"tl.zeros([{tile['m']}, {tile['n']}], tl.float32)") for r in matmul.results
     ]
-    left, *rights = matmul.operands
+    left, copies = matmul.operands[0], dict(zip(matmul.rights, matmul.copies))
     patches, steps = matmul.convolution, expr.ceil_div(type_of(left).shape[-1], tile["k"])
     all_steps = spelling.index(steps * (patches.taps if patches else 1))
     dot = "prelude.dot_f32" if type_of(left).dtype is DType.f32 else "tl.dot"
@@ -132,8 +134,11 @@ def _add_tile(code: TileCode, position: str) -> None:
         else:
             code.lines.append(f"k0 = step * {tile['k']}")
             code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
-        for total, right in zip(totals, rights):
+        for total, right in zip(totals, matmul.rights):
             loaded = _load(code, right, "k", "n", by_tap=bool(patches))
+            loaded += ".to(left.dtype)" * matmul.rounds
+            if right in copies:
+                code.lines += [f"right = {loaded}", *_keep(code, copies[right], loaded := "right")]
             code.lines.append(f"{total} = {dot}(left, {loaded}, {total})")
     # If a cast is the first to read the sums, the assembler waits after every product of the loop.
     code.lines += [f"{total} += 0.0" for total in totals]
@@ -158,6 +163,17 @@ def _load(code: TileCode, window: SSAValue, rows: str, columns: str, by_tap: boo
     batch = [f"tl.cast({spelling.index(place)}, tl.int32)" for place in reversed(places)]
     loaded = f"{name}.load([{', '.join([*batch, outer + '0', inner + '0'])}])"
     return loaded + f".reshape({shape})" * bool(ones) + ".T" * is_column_major(window)
+
+
+def _keep(code: TileCode, copy: SSAValue, value: str) -> list[str]:
+    """The first tile of rows writes out a step of a rounded right operand."""
+    window, index = window_of(copy), (expr.symbol("k"), expr.symbol("n"))
+    address = spelling.operand(indexing.offset(index, window.type.strides))
+    mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
+    return [
+        f"k = (k0 + tl.arange(0, {code.kernel.tile['k']})[:, None]).to({code.index_type})",
+        f"tl.store({code.names[window.operands[0]]} + {address}, {value}, (m0 == 0) & {mask})",
+    ]
 
 
 def _load_pixels(code: TileCode, image: SSAValue, patches: Patches) -> str:

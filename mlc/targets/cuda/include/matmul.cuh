@@ -5,12 +5,13 @@
 #pragma once
 
 #include "matmul_tiles.cuh"
+#include "rounding.cuh"
 
 namespace mlc {
 
-template <class S, class Patches, class Operand, class Fetch, class Finish>
+template <class S, class Patches, class Operand, class Fetch, class Finish, class... Copies>
 DEVICE void matmul(Order order, u32 batches, u32 rows, u32 columns, u32 depth, Patches patches, Operand operand,
-                   Fetch fetch, Finish finish) {
+                   Fetch fetch, Finish finish, Copies... copy) {
   using Tiles = MatmulTiles<S, Patches, Operand>;
   using Product = Wgmma<typename S::T, S::GROUPS * S::COLUMNS, S::A_TRANSPOSED, S::B_TRANSPOSED>;
   constexpr int SHARERS = S::PINGPONG ? 1 : S::CONSUMERS, SLABS = S::ROWS / 64 / SHARERS;
@@ -27,8 +28,13 @@ DEVICE void matmul(Order order, u32 batches, u32 rows, u32 columns, u32 depth, P
         pin(accumulators);
         if (S::PINGPONG && tile != tiles.first) sync_named(1 + consumer, 256);
         auto previous = ring;
+        // The tiles of these columns take turns to write out the rounded operands.
+        auto at = tiles.corner(tile);
+        u32 keepers = ceil_div(rows, S::ROWS), next_kept = ceil_div(at.m, S::ROWS);
         NO_UNROLL for (u32 step = 0; step < tiles.steps; ++step) {
           auto taken = ring.take();
+          RoundedTile<S, Tiles::RIGHT_BYTES> rounded;
+          if constexpr (S::ROUNDS) rounded.round(taken.slot() + Tiles::Left::BYTES);
           u64 a = descriptor(taken.slot() + own_rows * ROW_BYTES, SLAB_BYTES);
           u64 b = descriptor(taken.slot() + Tiles::Left::BYTES, SLAB_BYTES);
           wgmma_fence();
@@ -41,6 +47,7 @@ DEVICE void matmul(Order order, u32 batches, u32 rows, u32 columns, u32 depth, P
           wgmma_wait<1>();
           if (step) previous.release();
           previous = taken;
+          if (step == next_kept) (rounded.keep(copy, at.n, (tiles.first_step + step) * S::DEPTH), ...), next_kept += keepers;
         }
         if (S::PINGPONG && tile + stride < tiles.count) arrive_named(2 - consumer, 256);
         wgmma_wait<0>();

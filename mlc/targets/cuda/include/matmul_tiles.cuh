@@ -66,7 +66,8 @@ template <class Rows, class Chunk> struct Fetches {
 template <class S, class Patches, class Operand> struct MatmulTiles {
   using Left = OperandTile<typename S::T, S::ROWS, S::DEPTH, S::A_TRANSPOSED>;
   using Right = OperandTile<typename S::T, S::COLUMNS, S::DEPTH, S::B_TRANSPOSED>;
-  static constexpr int BYTES = Left::BYTES + S::GROUPS * Right::BYTES, BLOCKS = S::CLUSTER * S::SPLIT;
+  static constexpr int RIGHT_BYTES = S::GROUPS * Right::BYTES, HALVES = 1 + S::ROUNDS;  // See `rounding.cuh`.
+  static constexpr int BYTES = Left::BYTES + HALVES * RIGHT_BYTES, BLOCKS = S::CLUSTER * S::SPLIT;
   struct Corner { u32 batch, m, n; };
 
   Patches patches;
@@ -117,16 +118,17 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
               a.load(slot + offset, barrier, inner, outer);
             });
           }
-          UNROLL for (int group = 0; group < S::GROUPS; ++group) {
+          EACH(S::GROUPS, HALVES) {
+            int group = i, skipped = 32 * j;
             auto b = operand(1 + group, Patches::IS_IMAGE ? tap : at.batch);
-            u32 place = slot + Left::BYTES + group * Right::BYTES;
+            u32 place = slot + Left::BYTES + group * Right::BYTES + j * RIGHT_BYTES;
             if constexpr (S::DIRECT) {
               UNROLL for (int n = 0; n < S::COLUMNS; n += 32)
                 if ((group * S::COLUMNS + n) / 32 % S::CLUSTER == part)
-                  b.template load_woven<S::CLUSTER>(place + n * ROW_BYTES, barrier, k, at.n + n);
+                  b.template load_woven<S::CLUSTER>(place + n * ROW_BYTES, barrier, k + skipped, at.n + n);
             } else {
               Right::template for_boxes<S::CLUSTER>(at.n, k, part, [&](u32 offset, int inner, int outer) INLINE {
-                b.template load<S::CLUSTER>(place + offset, barrier, inner, outer);
+                b.template load<S::CLUSTER>(place + offset, barrier, inner + skipped, outer);
               });
             }
           }
