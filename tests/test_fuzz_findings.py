@@ -138,3 +138,9 @@ def test_a_convolution_takes_a_broadcast_image(shape, device, target):
 
     x = randn(shape, dtype=half).contiguous(memory_format=torch.channels_last)
     check(mlc.compile(model, target=target), model, (x, randn(16, 32, 3, 3, dtype=half)), device)
+
+
+def test_fp32_attention_with_huge_scores_has_accurate_gradients():
+    inputs = {f"x{n}": Input((2, 3, 9, 8), "f32", "normal", "dense") for n in range(3)}
+    lines = ["v0 = F.scaled_dot_product_attention(x0 * 4096, x1, x2)"]
+    Trial(Case(lines, ["v0"], inputs, gradients=True, resized={}, seed=1)).check("passes")

@@ -67,15 +67,18 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: An
     shift = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
     total = (scores - shift).exp().sum(-1, keepdim=True)
     offset = torch.where(total == 0, -math.inf, -total.log2())
-    if not is_additive(mask):
+    if not _keeps_shift(q, mask):
         shift, offset = torch.zeros_like(shift), offset - shift * math.log2(math.e)
     mixed = _dropped(_weights(scores, shift, offset), seed, rate) @ _wide(v, q.size(-3))
     return mixed.to(q.dtype), shift, offset
 
 
-def is_additive(mask: Tensor | None) -> bool:
-    """Such a mask may be huge, and must then cancel against the shift before anything is added."""
-    return mask is not None and mask.dtype is not torch.bool
+def _keeps_shift(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether scores must cancel against the shift before anything is added to them.
+
+    An added mask may be huge, and only half precision hides the rounding of a large score.
+    """
+    return q.itemsize > 2 or (mask is not None and mask.dtype is not torch.bool)
 
 
 def _weights(scores: Tensor, shift: Tensor | None, offset: Tensor) -> Tensor:
@@ -137,7 +140,7 @@ class _Trained(torch.autograd.Function):
         seed = new_seed(q.device) if options[0] else None
         result, shift, offset = FORWARD(q, k, v, mask, seed, *options)
         ctx.save_for_backward(
-            q, k, v, mask, seed, result, shift if is_additive(mask) else None, offset
+            q, k, v, mask, seed, result, shift if _keeps_shift(q, mask) else None, offset
         )
         ctx.options = options
         return result

@@ -157,6 +157,8 @@ class Trial:
             traced = self.case.model()(*map(mode.from_tensor, eager[len(self.case.results) :]))
         return strides(traced) != strides(eager[: len(traced)])
 
+    # oneDNN's GELU turns an infinity into a NaN, unlike PyTorch's own kernels.
+    @torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     def _references(self, draw, resized):
         try:
             eager = self.observe(self.case.model(), draw, resized)

@@ -107,7 +107,7 @@ def forward(
     result, shift, total = _attend(call, (q, k, v), shape_of(k)[-3], mask, *args)
     offset = call.map("neg", call.map("log2", total))
     offset = call.map("where", call.map("eq", total, 0), -math.inf, offset)
-    if mask is not None and type_of(mask).dtype is not DType.i1:
+    if not call.dtype.is_half or (mask is not None and type_of(mask).dtype is not DType.i1):
         return [result, shift, offset]
     return [result, call.constant(0, call.dtype), call.map("fma", shift, -_LOG2_E, offset)]
 
@@ -135,7 +135,7 @@ def backward(
     def weigh(build: Builder, score: SSAValue, spread: SSAValue, **x: SSAValue) -> list[SSAValue]:
         if "shift" in x:  # With the forward pass's roundings.
             score = build.map(
-                "sub", _masked(build, build.map("mul", score, scale), x["mask"]), x["shift"]
+                "sub", _masked(build, build.map("mul", score, scale), x.get("mask")), x["shift"]
             )
             exponent = build.map("fma", score, _LOG2_E, x["offset"])
         else:
