@@ -140,7 +140,8 @@ def test_a_convolution_takes_a_broadcast_image(shape, device, target):
     check(mlc.compile(model, target=target), model, (x, randn(16, 32, 3, 3, dtype=half)), device)
 
 
-def test_fp32_attention_with_huge_scores_has_accurate_gradients():
-    inputs = {f"x{n}": Input((2, 3, 9, 8), "f32", "normal", "dense") for n in range(3)}
+@pytest.mark.parametrize("shape", [(2, 3, 9, 8), (3, 9, 8)], ids=str)
+def test_fp32_attention_with_huge_scores_has_accurate_gradients(shape):
+    inputs = {f"x{n}": Input(shape, "f32", "normal", "dense") for n in range(3)}
     lines = ["v0 = F.scaled_dot_product_attention(x0 * 4096, x1, x2)"]
     Trial(Case(lines, ["v0"], inputs, gradients=True, resized={}, seed=1)).check("passes")

@@ -184,6 +184,9 @@ def traced_attention(
     # Eager has no fused kernel for these. It saves values of its own, so the model may overwrite
     # the operands and the result.
     is_unfused = q.dim() != 4 or not all(statically_known_true(x.stride(-1) == 1) for x in args[:3])
+    if is_unfused and q.itemsize > 2:
+        # Eager's gradient then cancels exactly where one key has all the weight.
+        return eager_attention(*args, dropout_p, is_causal, **options)
     operands = (x.clone() if is_unfused and x is not None else x for x in args)
     result: Any = _Trained.apply(*operands, float(dropout_p), is_causal, float(scale))
     return result.clone() if is_unfused else result
