@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import mlc
 from mlc.dialects import core, kernel
 from mlc.importers.fx import Interface, import_graph
-from tests.support import check
+from tests.support import check, check_compiled
 
 
 def imported(model):
@@ -42,3 +42,12 @@ def test_a_scalar_that_is_returned_is_computed_on_the_cpu():
     assert program.report().fallbacks == ()
     assert steps(program).count("aten.mul.Tensor") == 1
     check(program.build(), model, (torch.randn(4, 8), torch.tensor(0.5)))
+
+
+def test_a_literal_is_a_constant():
+    def model(x, _):
+        return x / (torch.tensor(64.0) * 3).sqrt(), torch.tensor(-0.0) * x, x + torch.tensor(2**40)
+
+    program = imported(model)
+    assert set(steps(program)) == {"kernel"}
+    check_compiled(model, (torch.randn(4, 8), torch.tensor(0.5)), "cpu", "cuda")

@@ -32,6 +32,7 @@ from mlc.importers.aten import LOWERINGS
 from mlc.importers.aten.call import Call, Declined, RuntimeFloat, aten
 from mlc.importers.saved import ONLY_SAVED
 from mlc.importers.symbols import Symbols
+from mlc.importers.torch_hooks import real_tensors
 
 _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} | {
     name: name for name in ("add", "sub", "mul", "neg", "pow")
@@ -179,6 +180,8 @@ class _Importer:
             return example  # Guards, claims and the signature enforce what these assert.
         if node.target is aten.copy_.default:
             return self.assign(*node.args[:2])
+        if node.target is aten.lift_fresh_copy.default and (number := self.literal_number(node)):
+            return number
         if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
             raise UnsupportedError(f"{node.target} is not a functional operator")
         tensors = _tensors(node)
@@ -205,10 +208,19 @@ class _Importer:
         else:
             raise UnsupportedError(f"an input is a {type(example).__name__}")
         argument = self.block.insert_arg(kind, len(self.weights))
-        argument.name_hint = "_".join(re.findall("[A-Za-z0-9]+", node.name)) or None
+        words = re.findall("[A-Za-z0-9]+", node.name.lstrip("_0123456789"))
+        argument.name_hint = "_".join(words) or None
         self.weights.append(weight)
         self.stored[node] = argument
         return argument if value is None else value
+
+    def literal_number(self, node: Any) -> SSAValue | None:
+        """What `torch.tensor(2.0)` gives. As an argument, it would be uploaded at every call."""
+        if node.args[0].op != "get_attr" or node.meta["val"].dim():
+            return None
+        with real_tensors():
+            number = operator.attrgetter(node.args[0].target)(self.module).item()
+        return self.build.constant(number, self.symbols.type(node.meta["val"]).dtype)
 
     def runtime_float(self, node: fx.Node) -> RuntimeFloat:
         if node.target is aten._local_scalar_dense.default:
