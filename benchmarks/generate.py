@@ -7,17 +7,18 @@ decoding step is compiled. Each variant compiles in its own process; they are ti
 """
 
 import argparse
-import multiprocessing
 import statistics
-import time
-import warnings
+import sys
+import timeit
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM
+
+from benchmarks.turns import Alone, Failure, in_turns
 
 
 def generator(backend: str, batch: int, args: Any) -> Callable[[], torch.Tensor]:
@@ -46,23 +47,12 @@ def generator(backend: str, batch: int, args: Any) -> Callable[[], torch.Tensor]
     ).cpu()
 
 
-def tokens_per_second(backend: str, batch: int, args: Any, together: Any, gpu: Any) -> float:
-    warnings.simplefilter("ignore")
-    try:
-        generate = generator(backend, batch, args)
-        generate()
-        generate()
-    finally:
-        together.wait()
-    try:
-        with gpu:
-            seconds = []
-            for _ in range(3):
-                start = time.perf_counter()
-                generate()
-                seconds.append(time.perf_counter() - start)
-    finally:
-        together.wait()
+def tokens_per_second(backend: str, batch: int, args: Any, alone: Alone) -> float:
+    generate = generator(backend, batch, args)
+    generate()
+    generate()
+    with alone():
+        seconds = timeit.repeat(generate, "gc.enable()", repeat=3, number=1)
     return batch * args.tokens / statistics.median(seconds)
 
 
@@ -76,16 +66,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
-    jobs = list(product(("inductor", "mlc"), args.batches))
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = args, manager.Barrier(len(jobs)), manager.Lock()
-        futures = {job: pool.submit(tokens_per_second, *job, *shared) for job in jobs}
-        for batch in args.batches:
-            peer, ours = (futures[backend, batch].result() for backend in ("inductor", "mlc"))
-            print(
-                f"batch {batch}: mlc {ours:.0f}, Inductor {peer:.0f} tokens/s, {ours / peer:.2f}x"
-            )
+    pairs = product(args.batches, ("inductor", "mlc"))
+    jobs = [partial(tokens_per_second, backend, batch, args) for batch, backend in pairs]
+    results = in_turns(jobs, len(jobs))
+    for batch, peer, ours in zip(args.batches, results, results):
+        if isinstance(peer, Failure) or isinstance(ours, Failure):
+            sys.exit(f"Inductor: {peer}\nmlc: {ours}")
+        print(f"batch {batch}: mlc {ours:.0f}, Inductor {peer:.0f} tokens/s, {ours / peer:.2f}x")
 
 
 if __name__ == "__main__":
