@@ -87,6 +87,10 @@ def compile_graph(
     return run
 
 
+# Collections during Dynamo's own tracing find next to nothing, and take a tenth of a first call.
+torch_hooks.around_compilations(compile_graph, collector_paused)
+
+
 def _load_or_trace(
     options: Options, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> torch_hooks.Traced:

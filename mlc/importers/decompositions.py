@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from mlc.errors import UnsupportedError
@@ -24,8 +24,9 @@ _BEYOND_CORE = """
     _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
     batch_norm_backward cauchy dist elu exponential geometric grid_sampler_2d log_normal narrow_copy
     native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices
-    unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest2d upsample_trilinear3d
-    view_copy
+    unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_trilinear3d view_copy
 """
 
 
@@ -122,7 +123,9 @@ def _embedding_bag_backward(grad: Tensor, ids: Tensor, offsets: Tensor, *args: A
 
 def decompositions(lowered: Iterable[Any], base: Any = None) -> Any:
     """PyTorch's decompositions, less those of the operators that mlc lowers itself."""
-    table = dict(core_aten_decompositions()) if base is None else base
+    # Listing the composite operators too is slow, and tracing takes them apart by itself.
+    table = _core_aten_decompositions_post_autograd() if base is None else base
+    table[_aten.native_channel_shuffle.default] = _aten.native_channel_shuffle.default.decompose
     table.update(get_decompositions([getattr(_aten, name) for name in _BEYOND_CORE.split()]))
     table.update(random.DECOMPOSITIONS | resampling.DECOMPOSITIONS)
     table[_aten._pdist_forward.default] = _pair_distances

@@ -99,6 +99,22 @@ def size_comparisons() -> Iterator[list[Comparison]]:
         yield found
 
 
+def around_compilations(backend: Callable[..., Any], context: Callable[[], Any]) -> None:
+    """From now until Dynamo is reset, it compiles each frame for `backend` inside the context."""
+    stack = ExitStack()
+
+    def start(_: object) -> None:
+        caller = sys._getframe(1)
+        while caller.f_back and "compiler_fn" not in caller.f_code.co_cellvars:
+            caller = caller.f_back
+        wrapper = getattr(caller.f_locals.get("compiler_fn"), "_torchdynamo_orig_backend", None)
+        if getattr(wrapper, "compiler_fn", wrapper) is backend:
+            stack.enter_context(context())
+
+    torch._dynamo.callback_handler.register_start_callback(start)
+    torch._dynamo.callback_handler.register_end_callback(lambda _: stack.close())
+
+
 def real_tensors() -> AbstractContextManager[object]:
     """A backend is called while tracing is active, where every new tensor is a fake one."""
     return _disable_current_modes()
