@@ -16,8 +16,7 @@ import torch
 import mlc
 from mlc.collector import collector_paused
 from mlc.errors import KernelError, OptionError
-from mlc.runtime import caching, kernels
-from mlc.runtime.cuda_toolchain import CudaToolchain
+from mlc.runtime import caching, cuda_toolchain, kernels
 from mlc.tools.cache_command import cache
 
 FILES = {"a.txt": "first", "b.txt": "second"}
@@ -164,16 +163,16 @@ def test_a_loaded_program_outlives_a_cleared_cache(root):
     assert [cubin[:4] for cubin in built.cubins().values()] == [b"\x7fELF"]
 
 
-def test_kernels_compile_in_the_background_and_a_failure_waits_for_the_caller(monkeypatch):
+def test_kernels_compile_in_the_background_and_a_failure_waits_for_the_caller(root, monkeypatch):
     attempts, began = [], threading.Event()
 
-    def fail(self, source, arch):
-        attempts.append(source)
+    def fail(name, *_):
+        attempts.append(name)
         began.set()
         raise KernelError("no room")
 
     monkeypatch.setattr(kernels, "arch_of", lambda device: 90)
-    monkeypatch.setattr(CudaToolchain, "compile", fail)
+    monkeypatch.setattr(cuda_toolchain, "_compile", fail)
     found = mlc.lower(torch.sin, (torch.randn(4),)).build()._executable.kernels
     found.prepare(torch.device("cuda:0"))
     assert began.wait(60)

@@ -1,7 +1,8 @@
 """CUDA C++ to cubins, with NVRTC."""
 
 import re
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,31 @@ FLAGS = ("-std=c++17", "--fmad=false")
 
 class CudaToolchain(Toolchain):
     def compile(self, source: Path, arch: int) -> Binary:
-        text = source.read_text()
-        headers = {
-            header.name: header.read_text() for header in sorted(source.parent.glob("*.cuh"))
-        }
-        flags = (*FLAGS, "-default-device", arch_flag(arch))
-        key = caching.digest(text, *headers.values(), *flags, _nvrtc()[1])
-        path = caching.entry(
-            "cubins",
-            f"{key}.cubin",
-            lambda out: out.write_bytes(_compile(source.name, text, headers, flags)),
-        )
-        return Binary(
-            path.read_bytes(), _symbol(source), launch_shape(text), starts_early=arch >= 90
-        )
+        return self.jobs([source], arch)[0]()
+
+    def jobs(self, sources: Sequence[Path], arch: int) -> list[Callable[[], Binary]]:
+        files = sorted(sources[0].parent.glob("*.cuh")) if sources else ()
+        headers = {header.name: header.read_text() for header in files}
+        return [_job(source, headers, arch) for source in sources]
 
     def load_for_cpu(self, source: Path) -> CpuKernel:
         return check_mode.load(source, _symbol(source), launch_shape(source.read_text()))
+
+
+def _job(source: Path, headers: dict[str, str], arch: int) -> Callable[[], Binary]:
+    text, flags = source.read_text(), (*FLAGS, "-default-device", arch_flag(arch))
+    name = caching.digest(text, *headers.values(), *flags, _nvrtc()[1]) + ".cubin"
+    binary = partial(
+        Binary, symbol=_symbol(source), shape=launch_shape(text), starts_early=arch >= 90
+    )
+
+    def compile_and_store() -> Binary:
+        cubin = _compile(source.name, text, headers, flags)
+        caching.entry("cubins", name, lambda path: path.write_bytes(cubin))
+        return binary(cubin)
+
+    found = caching.find("cubins", name)
+    return partial(binary, found.read_bytes()) if found else compile_and_store
 
 
 def arch_flag(arch: int) -> str:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,22 +75,26 @@ class Kernels:
         except ZeroDivisionError:  # The wide kernels are right for any sizes.
             return wide
 
-    def binaries(self, arch: int) -> dict[str, Binary]:
-        """Each kernel's cubin. This needs no GPU."""
+    def binaries(self, arch: int, started: Callable[[], None] = lambda: None) -> dict[str, Binary]:
+        """Each kernel's cubin. This needs no GPU. `started` is called once they are compiling."""
         with self._lock:
             if arch not in self._binaries:
-                self._binaries[arch] = self._for_each(lambda x: self.toolchain.compile(x, arch))
+                self._binaries[arch] = self._run(self.toolchain.jobs(self._paths(), arch), started)
             return self._binaries[arch]
 
     def prepare(self, device: torch.device) -> None:
         """Starts to compile in the background."""
+        started = threading.Event()
 
         def compile_quietly(arch: int) -> None:
             with suppress(Exception):  # The first launch tries again, and reports it.
-                self.binaries(arch)
+                self.binaries(arch, started.set)
+            started.set()
 
         if device.type == "cuda":
             threading.Thread(target=compile_quietly, args=(arch_of(device),)).start()
+            # While this thread is busy, another waits 5 ms for the GIL after each system call.
+            started.wait()
 
     def on(self, device: torch.device) -> dict[str, Any]:
         """For each kernel, a `CpuKernel`, or a binary and its function in the driver."""
@@ -103,21 +107,28 @@ class Kernels:
         if device.type == "cpu":
             _say_that_the_cpu_only_checks()
             forks.end_openmp_threads_at_forks()
-            return self._for_each(self.toolchain.load_for_cpu)
+            return self._run([partial(self.toolchain.load_for_cpu, x) for x in self._paths()])
         from mlc.runtime import driver
 
         binaries = self.binaries(arch_of(device)).items()
         return {name: (binary, driver.load(binary, device.index)) for name, binary in binaries}
 
-    def _for_each(self, build: Callable[[Path], T]) -> dict[str, T]:
+    def _paths(self) -> list[Path]:
         directory = caching.directory_of(self.files) if self.files else self.directory
+        return [directory / source.name for source in self.sources]
 
-        def timed(source: Path) -> T:
+    def _run(
+        self, jobs: Sequence[Callable[[], T]], started: Callable[[], None] = lambda: None
+    ) -> dict[str, T]:
+        def timed(source: Path, job: Callable[[], T]) -> T:
             start = time.perf_counter()
-            result = build(directory / source.name)
+            result = job()
             debug.log(debug.TIMES, f"{source.name}: {time.perf_counter() - start:.3f} s")
             return result
 
+        threads = min(2 * (os.cpu_count() or 1), 32)  # So that a slow kernel seldom starts late.
         # A collection in the middle of `ast.parse`, which Triton calls, breaks it in other threads.
-        with collector_paused(), ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-            return dict(zip(self._names, pool.map(timed, self.sources)))
+        with collector_paused(), ThreadPoolExecutor(threads) as pool:
+            results = pool.map(timed, self.sources, jobs)
+            started()
+            return dict(zip(self._names, results))

@@ -1,8 +1,9 @@
 """What a target provides to turn its source into something that runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -37,6 +38,10 @@ class Toolchain(ABC):
     @abstractmethod
     def compile(self, source: Path, arch: int) -> Binary:
         """Needs no GPU and no driver. It is called from several threads."""
+
+    def jobs(self, sources: Sequence[Path], arch: int) -> list[Callable[[], Binary]]:
+        """For files of one folder. Reading them here saves the jobs from waiting for the GIL."""
+        return [partial(self.compile, source, arch) for source in sources]
 
     @abstractmethod
     def load_for_cpu(self, source: Path) -> CpuKernel: ...
