@@ -1,13 +1,13 @@
 """Chooses schedules by timing the most promising ones, and the vendor's library, on the GPU."""
 
 import math
-import os
 import random
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -16,24 +16,29 @@ from xdsl.ir import Block, SSAValue
 
 from mlc import debug, pipeline
 from mlc.collector import collector_paused
-from mlc.dialects import core, fused
+from mlc.dialects import core, fused, work
 from mlc.dialects.expr import symbol
 from mlc.dialects.functions import repeated_functions
 from mlc.dialects.literals import Record, format_literal, freeze
 from mlc.dialects.text import print_module
-from mlc.dialects.types import SizeType, type_of
+from mlc.dialects.types import DType, SizeType, type_of
 from mlc.runtime import caching, timing
 from mlc.runtime.executable import Executable
 from mlc.runtime.kernels import arch_of
 from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
 from mlc.targets.emission import emit_files
+from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
 from mlc.transforms.split_domains import SplitDomains
 from mlc.transforms.vendor_kernels import hand_to_vendor, vendor_can_run
 
 CANDIDATES = 10
 VENDOR: Record = {"vendor": True}
 """Stands among the schedules for a vendor call, followed by the epilogue as a kernel."""
+_TRIALS_PER_KERNEL = 2
+_FLOPS_PER_SECOND, _BYTES_PER_SECOND = 600e12, 2.5e12
 _LONG_MICROSECONDS = 30
+_MAJOR_SHARE = 0.1
+"""A kernel that is long, and takes this much of its program's time, is also timed under load."""
 _FINALISTS = 3
 _SUSTAINED_MICROSECONDS = (50_000, 30_000)
 """To warm up, and to time. Three rounds of the finalists and the model's choice take a second."""
@@ -48,21 +53,23 @@ Timers = Callable[[fused.KernelOp, Sequence[Record], torch.device], list[Timer]]
 
 
 def tune(module: ModuleOp, device: torch.device, timers: Timers | None = None) -> None:
-    """Gives each unscheduled kernel its fastest schedule, or hands it to a vendor library.
+    """Gives unscheduled kernels their fastest schedules, or hands them to a vendor library.
 
-    Results are remembered on disk. A kernel that runs only once is left to the cost model.
+    Results are remembered on disk. A kernel with little of the time is left to the cost model.
     """
-    target = target_of(module)
-    calls = (op for function in repeated_functions(module) for op in function.body.ops)
-    names = {op.callee for op in calls if isinstance(op, fused.CallOp)}
-    kernels = [op for op in module.ops if isinstance(op, fused.KernelOp) and op.symbol in names]
-    kernels = [kernel for kernel in kernels if kernel.schedule is None]
+    target, shares = target_of(module), _shares(module)
+    # The gain is where the time goes, so the trials go there too.
+    trials = CANDIDATES + _TRIALS_PER_KERNEL * len(shares)
     contests: list[tuple[fused.KernelOp, list[Record], str]] = []
-    for kernel in kernels:
-        candidates = target.schedules(kernel)[:CANDIDATES] + [VENDOR] * vendor_can_run(kernel)
+    for kernel, share in shares.items():
+        if not (rivals := round(share * trials)):
+            continue
+        candidates = target.schedules(kernel)[: min(1 + rivals, CANDIDATES)]
+        candidates += [VENDOR] * vendor_can_run(kernel)
         if len(candidates) > 1:
             trial = print_module(_trial(kernel, candidates[0], 1))
-            parts = (trial, repr(candidates), timing.device_name(device), torch.__version__)
+            contest = repr((candidates, share >= _MAJOR_SHARE))
+            parts = (trial, contest, timing.device_name(device), torch.__version__)
             key = caching.digest(*parts, *target.support_files().values())
             contests.append((kernel, candidates, key))
     if timers is None:
@@ -71,8 +78,23 @@ def tune(module: ModuleOp, device: torch.device, timers: Timers | None = None) -
     for number, (kernel, candidates, key) in enumerate(contests, 1):
         start = partial(timers, kernel, candidates, device)
         name = f"{number} of {len(contests)}, {kernel.symbol}"
-        entry = caching.entry("tuning", key, partial(_record_fastest, start, candidates, name))
-        _apply(module, kernel, candidates[int(entry.read_text())])
+        record = partial(_record_fastest, start, candidates, shares[kernel] >= _MAJOR_SHARE, name)
+        _apply(module, kernel, candidates[int(caching.entry("tuning", key, record).read_text())])
+
+
+def _shares(module: ModuleOp) -> dict[fused.KernelOp, float]:
+    """Roughly how the time of the unscheduled kernels divides among them."""
+    ops = (op for function in repeated_functions(module) for op in function.body.ops)
+    calls = Counter(op.callee for op in ops if isinstance(op, fused.CallOp))
+    sizes, seconds = core.Sizes(module), {}
+    for kernel in module.ops:
+        if isinstance(kernel, fused.KernelOp) and calls[kernel.symbol] and kernel.schedule is None:
+            is_f32 = kernel.anchor and type_of(kernel.anchor.operands[0]).dtype is DType.f32
+            arithmetic = work.flops(kernel, sizes) * (6 if is_f32 else 1) / _FLOPS_PER_SECOND
+            memory = work.bytes_moved(kernel, sizes) / _BYTES_PER_SECOND
+            seconds[kernel] = calls[kernel.symbol] * (SECONDS_PER_LAUNCH + max(arithmetic, memory))
+    total = sum(seconds.values())
+    return {kernel: time / total for kernel, time in seconds.items()}
 
 
 def _apply(module: ModuleOp, kernel: fused.KernelOp, candidate: Record) -> None:
@@ -83,7 +105,11 @@ def _apply(module: ModuleOp, kernel: fused.KernelOp, candidate: Record) -> None:
 
 
 def _record_fastest(
-    start: Callable[[], list[Timer]], candidates: list[Record], name: str, path: Path
+    start: Callable[[], list[Timer]],
+    candidates: list[Record],
+    is_major: bool,
+    name: str,
+    path: Path,
 ) -> None:
     print(f"mlc: tuning kernel {name}", file=sys.stderr)
     timers = dict(enumerate(start()))
@@ -98,7 +124,7 @@ def _record_fastest(
 
     bursts = _in_bursts(timers)
     ranked = scores(bursts, "in bursts")
-    if _LONG_MICROSECONDS < min(bursts.values()) < math.inf:
+    if is_major and _LONG_MICROSECONDS < min(bursts.values()) < math.inf:
         finalists = [n for n in (0, *list(ranked)[:_FINALISTS]) if bursts[n] < math.inf]
         ranked = scores(_sustained({n: timers[n] for n in finalists}, bursts), "sustained")
     path.write_text(str(next(iter(ranked))))
@@ -152,13 +178,15 @@ def _build_trials(
 ) -> dict[fused.KernelOp, list[Executable]]:
     """Each compiles while the next is lowered. All end before any is timed, on an idle host."""
     built: dict[fused.KernelOp, list[Executable]] = {kernel: [] for kernel in schedules}
-    with collector_paused(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with collector_paused():
         for kernel, candidates in schedules.items():
             calls = _sizes_and_calls(kernel)[1]
             for schedule in candidates:
                 pipeline.lower_to(trial := _trial(kernel, schedule, calls), "host")
                 built[kernel].append(program := Executable(emit_files(trial)))
-                pool.submit(program.kernels.binaries, arch_of(device))  # A launch repeats errors.
+                program.kernels.prepare(device)
+        for program in chain(*built.values()):
+            program.kernels.binaries(arch_of(device))
     return built
 
 

@@ -91,6 +91,21 @@ def test_the_choice_is_remembered():
     assert chosen({0: 5}) == ("vendor", [])
 
 
+def test_the_trials_go_where_the_time_goes():
+    def model(x, w, small):
+        return (x @ w).relu() @ w[:, :256], small @ small
+
+    program = mlc.lower(model, halves((8192, 4096), (4096, 4096), (64, 64)), "fused")
+    counts, sustained = [], set()
+
+    def timers(kernel, candidates, device):
+        counts.append(len(candidates))
+        return [lambda warm_up, _: (warm_up > 1 and sustained.add(kernel)) or 100] * counts[-1]
+
+    autotuner.tune(program.module, torch.device("cpu"), timers)
+    assert counts == [autotuner.CANDIDATES + 1, 3] and len(sustained) == 1
+
+
 def twice(x, w, b):
     return F.linear(F.linear(x, w, b).relu(), w, b).relu()
 

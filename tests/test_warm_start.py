@@ -363,15 +363,16 @@ def test_equal_results_stay_separate_tensors_in_training(device):
 def test_the_tuner_compiles_every_candidate_once_and_before_it_times_any(monkeypatch, tmp_path):
     events = []
 
-    def compile(self, source, arch):
+    def compile(*_):
         events.append("compile")
+        return b""
 
     def timer(run, calls):
         events.append("time")
         return lambda warm_up, timed: 1.0
 
     monkeypatch.setenv("MLC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("mlc.runtime.cuda_toolchain.CudaToolchain.compile", compile)
+    monkeypatch.setattr("mlc.runtime.cuda_toolchain._compile", compile)
     monkeypatch.setattr(autotuner, "arch_of", lambda device: 90)
     monkeypatch.setattr(autotuner, "_timer", timer)
     counts, shapes = [], [(300, 200), (200, 96), (96, 64)]

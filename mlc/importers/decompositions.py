@@ -8,7 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
+from torch._decomp import (
+    _core_aten_decompositions_post_autograd,
+    decomposition_table,
+    get_decompositions,
+)
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from mlc.errors import UnsupportedError
