@@ -21,6 +21,7 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.decompositions import decompositions
     from mlc.importers.experts import spell_out_experts
     from mlc.importers.fx import Imported, Interface, import_graph, with_literals
+    from mlc.importers.linear import keep_linears_whole
     from mlc.importers.masks import drop_constant_masks
     from mlc.importers.partition import partition
     from mlc.importers.parts import compile_parts, operators_of
@@ -115,6 +116,7 @@ def _trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> t
         partial(_compile_aten, training, BACKWARD),
     )
     spell_out_experts(module)
+    keep_linears_whole(module)
     return torch_hooks.trace_aten(module, inputs, decompositions(LOWERINGS), partition, compilers)
 
 

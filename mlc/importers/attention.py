@@ -112,7 +112,7 @@ def _forward_types(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: Any, *options:
     return q.new_empty_strided(like.shape, like.stride()), *rows
 
 
-def _define(name: str, schema: str, function: Any, types: Any) -> Any:
+def define(name: str, schema: str, function: Any, types: Any) -> Any:
     _library.define(name + schema)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mlc::{name}", types, lib=_library)
@@ -122,11 +122,11 @@ def _define(name: str, schema: str, function: Any, types: Any) -> Any:
 _library = torch.library.Library("mlc", "FRAGMENT")
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed"
 _OPTIONS = "float rate, bool causal, float scale) -> (Tensor, Tensor, Tensor)"
-ATTENTION = _define(
+ATTENTION = define(
     "attention", str(SDPA._schema).removeprefix(SDPA._schema.name), eager_attention, eager_attention
 )
-FORWARD = _define("attention_forward", f"({_INPUTS}, {_OPTIONS}", _forward, _forward_types)
-BACKWARD = _define(
+FORWARD = define("attention_forward", f"({_INPUTS}, {_OPTIONS}", _forward, _forward_types)
+BACKWARD = define(
     "attention_backward",
     f"(Tensor grad, {_INPUTS}, Tensor result, Tensor? shift, Tensor offset, {_OPTIONS}",
     _backward,

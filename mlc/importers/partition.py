@@ -14,6 +14,7 @@ from torch import fx
 from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
+from mlc.importers.linear import LINEAR
 from mlc.importers.masks import drop_constant_masks
 from mlc.importers.random import RANDOM
 from mlc.importers.saved import mark_saved
@@ -30,7 +31,7 @@ _LAST_RESORT = 1000
 
 _PRODUCTS = {_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm}
 _ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward}
-_ANCHORS |= {attention.overloadpacket for attention in (ATTENTION, FORWARD, BACKWARD)}
+_ANCHORS |= {whole.overloadpacket for whole in (ATTENTION, FORWARD, BACKWARD, LINEAR)}
 _CHEAP = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
 _CHEAP.add(RANDOM.overloadpacket)
 

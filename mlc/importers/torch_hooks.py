@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._functorch import config
 from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -118,6 +119,13 @@ def around_compilations(backend: Callable[..., Any], context: Callable[[], Any])
 def real_tensors() -> AbstractContextManager[object]:
     """A backend is called while tracing is active, where every new tensor is a fake one."""
     return _disable_current_modes()
+
+
+def is_plain_inference(operands: Sequence[Tensor]) -> bool:
+    """Whether an operator is being traced with no derivative, autocast or subclass to serve."""
+    is_differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+    is_plain = all(type(x) is FunctionalTensor and x.layout == torch.strided for x in operands)
+    return is_plain and not (is_differentiated or torch._C._is_any_autocast_enabled())
 
 
 class Joint(NamedTuple):

@@ -2,9 +2,10 @@
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import indexing
+from mlc.dialects import expr, indexing
 from mlc.dialects.types import DType, type_of
 from mlc.importers.aten.call import Call, Declined, Number, aten, lowers, overloads, shape_of
+from mlc.importers.linear import LINEAR
 
 
 def product(call: Call, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
@@ -35,6 +36,15 @@ def add_matmul(
         raise Declined
     result = scaled(product(call, a, b, call.dtype.widened), alpha)
     return result if beta == 0 else call.map("add", result, scaled(bias, beta))
+
+
+@lowers(LINEAR)
+def linear(call: Call, x: SSAValue, weight: SSAValue, bias: SSAValue | None) -> SSAValue:
+    *rows, depth = shape_of(x)
+    x, weight = call.reshape(x, (expr.product(rows), depth)), call.transpose(weight)
+    if bias is None:
+        return call.reshape(product(call, x, weight, call.dtype), call.shape)
+    return call.reshape(call.cast(add_matmul(call, bias, x, weight, 1, 1), call.dtype), call.shape)
 
 
 @lowers(aten.addbmm.default)
