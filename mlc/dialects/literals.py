@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from immutabledict import immutabledict
@@ -29,6 +30,10 @@ _WORDS = {"none": None, "true": True, "false": False, "inf": math.inf, "nan": ma
 @irdl_attr_definition
 class LiteralAttr(Data[object]):
     name = "mlc.literal"
+
+    @cached_property
+    def text(self) -> str:
+        return repr(self.data)
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> object:

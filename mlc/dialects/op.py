@@ -20,6 +20,8 @@ from mlc.errors import unknown_name
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+_item: Any = tuple.__getitem__
+"""xDSL's tuples of values index themselves in Python, which is several times slower."""
 
 
 class Property(Generic[T]):
@@ -101,11 +103,11 @@ class Op(Operation, metaclass=_PlainInstances):
 
     @property
     def result(self) -> OpResult:
-        return self.results[0]
+        return _item(self.results, 0)
 
     @property
     def type(self) -> TensorType:
-        return type_of(self.results[0])
+        return type_of(_item(self.results, 0))
 
     @property
     def body(self) -> Block:
@@ -116,6 +118,12 @@ class Op(Operation, metaclass=_PlainInstances):
         """The properties that are set, as keywords for the constructor."""
         given: Any = self.properties
         return {name: given[name].data for name in self._declared if name in given}
+
+    @property
+    def literals_text(self) -> frozenset[tuple[str, str]]:
+        """The properties, to compare and to hash."""
+        given: Any = self.properties
+        return frozenset([(name, literal.text) for name, literal in given.items()])
 
     def check(self) -> None:
         """Verifies what is particular to the op, once its structure is known to be right."""

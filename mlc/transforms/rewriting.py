@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -29,6 +30,8 @@ _PURE = (
     graph.ConvolutionOp,
     graph.KeyLoop,
 )
+_REMOVABLE = (*_PURE, graph.MaterializeOp)
+_TYPE, _FIRST_USE = attrgetter("type"), attrgetter("first_use")
 
 
 def rewrite(module: ModuleOp, rule: Rule) -> None:
@@ -46,8 +49,8 @@ def clean_up(module: ModuleOp) -> None:
 
 
 def identity_key(op: Op) -> Hashable:
-    """Equal for ops that compute the same. `repr` keeps 0.0 apart from -0.0 and from 0."""
-    return type(op), tuple(op.operands), op.result_types, repr(sorted(op.literals.items()))
+    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
+    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
 
 
 def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue, Index]:
@@ -124,8 +127,7 @@ def _erase_unused(first: Operation) -> None:
     pending = [first]
     while pending:
         op = pending.pop()
-        removable = isinstance(op, (*_PURE, graph.MaterializeOp)) and op.parent is not None
-        if removable and all(result.first_use is None for result in op.results):
+        if not any(map(_FIRST_USE, op.results)) and isinstance(op, _REMOVABLE) and op.parent:
             pending += [x.owner for x in op.operands if isinstance(x.owner, Operation)]
             erase(op)
 

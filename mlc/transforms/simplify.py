@@ -34,7 +34,7 @@ def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
         return _already_new(op)
     if isinstance(op, core.ConstantOp | core.StridedOp | core.ExternOp):
         return None
-    if op.dialect_name() not in ("mlc", "graph") or not op.results:
+    if not op.name.startswith(("mlc.", "graph.")) or not op.results:
         return None
     if isinstance(op.result.type, TensorType) and op.type.numel == 0:
         return _zeros(op, build)

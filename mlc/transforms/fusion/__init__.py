@@ -135,7 +135,7 @@ def _structure(definition: fused.KernelOp) -> Hashable:
         assert isinstance(op, Op)
         defined = [*op.results, *(arg for region in op.regions for arg in region.block.args)]
         operands = tuple(numbers[operand] for operand in op.operands)
-        parts.append((op.name, operands, repr(op.literals), tuple(v.type for v in defined)))
+        parts.append((op.name, operands, op.literals_text, tuple(v.type for v in defined)))
         numbers.update((value, len(numbers)) for value in defined)
     return tuple(parts)
 
