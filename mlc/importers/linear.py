@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from mlc.importers.attention import define
-from mlc.importers.torch_hooks import is_plain_inference
+from mlc.importers.torch_hooks import is_inference, is_plain_inference
 
 LINEAR = define(
     "linear",
@@ -20,7 +20,7 @@ LINEAR = define(
 
 def keep_linears_whole(module: fx.GraphModule) -> None:
     """For a graph from Dynamo."""
-    if not torch.is_grad_enabled():
+    if is_inference(module):
         for node in module.graph.find_nodes(op="call_function", target=F.linear):
             node.target = _linear
         module.recompile()

@@ -15,6 +15,7 @@ from torch._C import DispatchKey
 from torch._functorch import config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -121,11 +122,17 @@ def real_tensors() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 
+def is_inference(module: fx.GraphModule) -> bool:
+    """Whether a graph from Dynamo starts without gradients, and takes no forward derivatives."""
+    # By name, because the functions that Dynamo records for them differ between releases.
+    duals = any("_dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    return not (torch.is_grad_enabled() or duals or torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_plain_inference(operands: Sequence[Tensor]) -> bool:
-    """Whether an operator is being traced with no derivative, autocast or subclass to serve."""
-    is_differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+    """Whether an operator is being traced with no gradient, autocast or subclass to serve."""
     is_plain = all(type(x) is FunctionalTensor and x.layout == torch.strided for x in operands)
-    return is_plain and not (is_differentiated or torch._C._is_any_autocast_enabled())
+    return is_plain and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
 
 
 class Joint(NamedTuple):
@@ -165,6 +172,7 @@ def partition(
     from torch._functorch import partitioners
 
     stock = partitioners.choose_saved_values_set
+    reorder = partitioners.reordering_to_mimic_autograd_engine
     outputs = tree_leaves(module.graph.output_node().meta.get("desc"))
     updated = {output.mutated_input for output in outputs if hasattr(output, "mutated_input")}
     for node in module.graph.nodes:
@@ -195,9 +203,14 @@ def partition(
         later = {x for x in inputs if x.meta.get("desc") in updated}
         return later | {copy.args[0] for copy in copies}
 
+    def reordered(backward: fx.GraphModule) -> fx.GraphModule:
+        """An ordinary module would compile its Python again after each change to its graph."""
+        return _LazyGraphModule.from_graphmodule(reorder(backward))
+
     if config.cse:
         _merge_repeats(module.graph)
-    with patch.object(partitioners, "choose_saved_values_set", chosen), config.patch(cse=False):
+    hooks = {"choose_saved_values_set": chosen, "reordering_to_mimic_autograd_engine": reordered}
+    with patch.multiple(partitioners, **hooks), config.patch(cse=False):
         return partitioners.min_cut_rematerialization_partition(module, inputs, **options)
 
 
