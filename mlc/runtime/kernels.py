@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import torch
 
 from mlc import debug
-from mlc.collector import collector_paused
 from mlc.runtime import caching, forks
 from mlc.runtime.toolchain import Binary, toolchain_of
 
@@ -127,8 +126,7 @@ class Kernels:
             return result
 
         threads = min(2 * (os.cpu_count() or 1), 32)  # So that a slow kernel seldom starts late.
-        # A collection in the middle of `ast.parse`, which Triton calls, breaks it in other threads.
-        with collector_paused(), ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             results = pool.map(timed, self.sources, jobs)
             started()
             return dict(zip(self._names, results))

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from mlc.collector import collector_paused
 from mlc.errors import KernelError, MissingDependencyError
 from mlc.runtime import caching
 from mlc.runtime.launches import TensorMap
@@ -27,6 +28,8 @@ _OPTIONS = {
 
 
 class TritonToolchain(Toolchain):
+    # A collection in the middle of `ast.parse`, which Triton calls, breaks it in other threads.
+    @collector_paused()
     def compile(self, source: Path, arch: int) -> Binary:
         key = caching.digest(
             *(path.read_text() for path in (source, _PRELUDE, Path(__file__))),
@@ -38,6 +41,7 @@ class TritonToolchain(Toolchain):
         cubin = (folder / "kernel.cubin").read_bytes()
         return Binary(cubin, facts["symbol"], shape, facts["starts_early"], _machine_parameters)
 
+    @collector_paused()
     def load_for_cpu(self, source: Path) -> CpuKernel:
         from mlc.runtime import triton_interpreter
 
