@@ -33,7 +33,6 @@ def _work(pipe: Any) -> None:
             pipe.send(())
 
     os.setpgrp()
-    pipe.send(())
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     while True:
@@ -46,7 +45,8 @@ def _work(pipe: Any) -> None:
 
 def _signal(process: Any, number: int) -> None:
     with suppress(ProcessLookupError):
-        os.killpg(process.pid, number)  # Its group has Inductor's compile workers too.
+        os.kill(process.pid, number)
+        os.killpg(process.pid, number)  # Once it has a group, that has Inductor's workers too.
 
 
 def in_turns(
@@ -68,7 +68,6 @@ def in_turns(
         processes[pipe] = context.Process(target=_work, args=(theirs,))
         processes[pipe].start()
         theirs.close()
-        pipe.recv()  # It now leads a group.
         assign(pipe)
 
     def listen(pipe: Any) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import mlc
+from tests.support import check
 
 gpu = pytest.mark.gpu
 
@@ -116,7 +117,7 @@ def test_calls_go_on_after_memory_runs_out():
         assert_close(small(x), model(x))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_close(large(big), model(big))
+    check(large, model, [big], "cuda")
 
 
 @gpu
