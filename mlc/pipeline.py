@@ -49,6 +49,7 @@ from mlc.transforms.split_domains import SplitDomains
 from mlc.transforms.split_keys import SplitKeys
 from mlc.transforms.split_projections import SplitProjections
 from mlc.transforms.split_reductions import SplitReductions
+from mlc.transforms.stage_arguments import StageArguments
 from mlc.transforms.tile import Tile
 from mlc.transforms.update_in_place import UpdateInPlace
 
@@ -74,6 +75,7 @@ PIPELINE: dict[str, list[type[ModulePass]]] = {
         AbsorbCasts,
         SplitDomains,
         ShareWindows,
+        StageArguments,
         BatchLaunches,
         OverlapCollectives,
     ],

@@ -70,7 +70,7 @@ class Overlaps:
 
     def find(self, arguments: Sequence[Any], key: Sequence[Any]) -> list[tuple[int, int, int]]:
         """Each such pair's positions, the written one first, and the bytes between their starts."""
-        addresses = tuple([arguments[position].data_ptr() for position in self._tensors])
+        addresses = tuple(map(Tensor.data_ptr, map(arguments.__getitem__, self._tensors)))
         last_key, lengths, known = self._last
         if key != last_key:
             tensors = (arguments[position] for position in self._tensors)

@@ -82,7 +82,9 @@ class Trial:
         if self.case.seed % 3 == 0:  # Then each persistent block takes several tiles.
             pipeline.configure(program.module, multiprocessors=2)
         if self.case.seed % 4 < 2:
-            edits = at_any_size("split-domains", "share-windows", "prepare-masks")
+            edits = at_any_size(
+                "split-domains", "share-windows", "prepare-masks", "stage-arguments"
+            )
             pipeline.configure(program.module, pipeline=edits)
         if self.case.seed % 5 == 0 and not (
             self.case.gradients or self.case.resized or program.weights
