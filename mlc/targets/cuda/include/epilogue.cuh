@@ -23,7 +23,8 @@ DEVICE constexpr int rows_of_thread(int vector) { return vector == 1 ? 16 : 2; }
 // ones of two rows, 8 rows apart, in each slab. Either the right operand's columns were loaded in an
 // order that makes the pairs consecutive (DIRECT), or each warp passes them through shared memory.
 // That is for a VECTOR of 8. With 4, a thread has two runs of 4 columns, 16 apart, so that stores of
-// floats fill whole sectors. With 1, for rows that are not aligned, it has one column of 16 rows.
+// floats fill whole sectors; it swaps pairs with its neighbour, which moves a quarter as much.
+// With 1, for rows that are not aligned, it has one column of 16 rows.
 //
 // `fetch(m, n)` starts the epilogue's loads for a chunk, and `finish(m, n, fetched, values)` does
 // the rest. Fetches run as far ahead as SPARE registers, and those of finished chunks, allow.
@@ -43,7 +44,8 @@ struct Epilogue {
 
   DEVICE Epilogue(Fetch fetch, Finish finish, u32 m, u32 n) : fetch(fetch), finish(finish) {
     row = m + (BY_LANES ? thread_index() % 128 / 32 * 16 : first_row<INTERLEAVED>());
-    first_column = n + (BY_LANES ? thread_index() % 32 : thread_index() % 4 * VECTOR);
+    u32 lane = thread_index() % 32;
+    first_column = n + (BY_LANES ? lane : VECTOR == 8 ? lane % 4 * 8 : lane % 2 * 8 + lane % 4 / 2 * 4);
   }
 
   DEVICE u32 column(int chunk) const { return first_column + chunk * 32 - 16 * is_idle(chunk); }
@@ -92,8 +94,8 @@ struct Epilogue {
       }
     } else {
       UNROLL for (int j = 0; j < 4; ++j) {
-        u32 pair = VECTOR == 8 ? lane % 4 : lane % 4 / 2 + j / 2 * 2;
-        u32 source = lane / 4 * 4 + (VECTOR == 8 ? j : lane % 2 * 2 + j % 2);
+        u32 pair = VECTOR == 8 ? lane % 4 : lane % 2 + j / 2 * 2;
+        u32 source = lane / 4 * 4 + (VECTOR == 8 ? j : lane % 4 / 2 * 2 + j % 2);
         load_shared4(place + pair * 512 + (source ^ pair) * 16, v[0][2 * j], v[0][2 * j + 1], v[1][2 * j], v[1][2 * j + 1]);
       }
     }
@@ -128,6 +130,14 @@ struct Epilogue {
     for_chunks([](int) { return true; }, [&](int chunk, int group, int slab, float (*rows)[WIDTH]) INLINE {
       if constexpr (DIRECT) {
         EACH(2, 8) rows[i][j] = pair(accumulators, slab, group, chunk, j / 2)[2 * i + j % 2];
+      } else if constexpr (VECTOR == 4) {
+        bool is_odd = thread_index() % 2;
+        UNROLL for (int run = 0; run < 2; ++run) EACH(2, 2) {
+          float even = pair(accumulators, slab, group, chunk, 2 * run)[2 * i + j];
+          float odd = pair(accumulators, slab, group, chunk, 2 * run + 1)[2 * i + j];
+          float got = bit_cast<float>(shuffle_xor(bit_cast<u32>(is_odd ? even : odd), 1));
+          rows[i][4 * run + j] = is_odd ? got : even, rows[i][4 * run + 2 + j] = is_odd ? odd : got;
+        }
       } else {
         write(staging, accumulators, slab, group, chunk, [](auto... all) INLINE { store_shared4(all...); });
         sync_warp();
