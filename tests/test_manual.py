@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import chart
 from mlc.tools import cli, opt, reference
 from tests.plugin_support import fresh_registries  # noqa: F401
 from tests.support import in_process
@@ -42,3 +43,9 @@ def test_examples(page, capsys, tmp_path, monkeypatch):
 def test_the_reference_is_current():
     stale = "run: python -m mlc.tools.reference > docs/reference.md"
     assert (ROOT / "docs/reference.md").read_text("utf-8") == reference.page(), stale
+
+
+def test_the_chart_is_current():
+    stale = "run: python -m benchmarks.chart > docs/speed.svg"
+    assert (ROOT / "docs/speed.svg").read_text("utf-8") == chart.chart(), stale
+    assert len(chart.speed_ups()) == 28
