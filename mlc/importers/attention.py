@@ -16,6 +16,7 @@ from mlc.importers.random import RANDOM, new_seed
 
 SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 
+_FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
 _MOST_SPELLED_OUT_KEYS = 1024
 """Without a kernel for them, gradients store all scores. Past this, the vendor's kernels run."""
 
@@ -178,24 +179,22 @@ def traced_attention(
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args)
     if not (trains or dropout_p):
         return ATTENTION(*args, dropout_p, is_causal, **options)
+    # Where eager has no fused kernel, its gradient is more exact than a fused one would be.
     if not _is_regular(q, k, v, enable_gqa) or _needs_vendor(q, k):
         return eager_attention(*args, dropout_p, is_causal, **options)
     scale = 1 / math.sqrt(int(q.size(-1))) if scale is None else scale
-    # Eager has no fused kernel for these. It saves values of its own, so the model may overwrite
-    # the operands and the result.
-    is_unfused = q.dim() != 4 or not all(statically_known_true(x.stride(-1) == 1) for x in args[:3])
-    if is_unfused and q.itemsize > 2:
-        # Eager's gradient then cancels exactly where one key has all the weight.
-        return eager_attention(*args, dropout_p, is_causal, **options)
-    operands = (x.clone() if is_unfused and x is not None else x for x in args)
-    result: Any = _Trained.apply(*operands, float(dropout_p), is_causal, float(scale))
-    return result.clone() if is_unfused else result
+    return _Trained.apply(*args, float(dropout_p), is_causal, float(scale))  # pyright: ignore
 
 
 def _is_regular(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
-    """Whether the three have heads, none is empty, and none is broadcast."""
-    if min(x.dim() for x in (q, k, v)) < 3 or any(x.numel() == 0 for x in (q, k, v)):
-        return False
+    """Whether the three have heads and contiguous rows, and none is empty or broadcast."""
+    for x in (q, k, v):
+        if (
+            x.dim() not in _FUSED_RANKS
+            or x.numel() == 0
+            or not statically_known_true(x.stride(-1) == 1)
+        ):
+            return False
     shared = -3 if is_grouped else -2
     return k.shape[:-2] == v.shape[:-2] and q.shape[:shared] == k.shape[:shared]
 

@@ -159,11 +159,11 @@ class Trial:
             traced = self.case.model()(*map(mode.from_tensor, eager[len(self.case.results) :]))
         return strides(traced) != strides(eager[: len(traced)])
 
-    # oneDNN's GELU turns an infinity into a NaN, unlike PyTorch's own kernels.
-    @torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     def _references(self, draw, resized):
         try:
-            eager = self.observe(self.case.model(), draw, resized)
+            # oneDNN's GELU turns an infinity into a NaN, unlike PyTorch's own kernels.
+            with torch.backends.mkldnn.flags("gelu" not in str(self.case), allow_tf32=None):
+                eager = self.observe(self.case.model(), draw, resized)
             torch.set_default_dtype(torch.float64)
             return eager, self.observe(self.case.model(wide=True), draw, resized, wide=True)
         except Exception as error:
