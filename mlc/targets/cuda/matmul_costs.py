@@ -49,9 +49,7 @@ class MatmulModel:
         self.operands, self.multiprocessors = Operands(definition), multiprocessors
         self.batches, self.rows, self.columns = hinted_extents(definition, sizes)
         self.steps = max(sizes.hint(self.operands.steps), 1)
-        is_wide = store_vector(definition) == 4 and not (
-            self.operands.is_f32 or self.operands.rounds
-        )
+        is_wide = store_vector(definition) == 4 and not self.operands.is_f32
         self.unit = kernel.RUN if definition.reduces_runs or is_wide else 16
         ops = kernel.epilogue_of(definition)
         work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
