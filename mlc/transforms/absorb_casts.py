@@ -26,7 +26,7 @@ class AbsorbCasts(ModulePass):
     """
 
     name = "absorb-casts"
-    most_rows: int = 768
+    most_rows: int = 1024
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not target_of(op).rounds_operands:
