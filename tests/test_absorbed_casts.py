@@ -73,6 +73,11 @@ def written_between(x, weight):
     return F.linear(x, rounded)
 
 
+def written_by_the_product(x, weight):
+    left = x.repeat(6, 1)[:48, :48]
+    return weight.copy_(left @ weight.to(x.dtype))
+
+
 def read_first(x, weight):
     rounded = weight.to(x.dtype)
     return F.linear(F.linear(x, rounded[:32]).repeat(1, 2), rounded)
@@ -82,10 +87,16 @@ def odd_rows(x, weight):
     return F.linear(x[:, :60], weight.to(x.dtype)[:, :60])
 
 
-@pytest.mark.parametrize("model", [written_between, read_first, odd_rows])
+@pytest.mark.parametrize("model", [written_between, written_by_the_product, read_first, odd_rows])
 def test_other_uses_of_the_weights_see_the_right_values(model, device):
     args = arguments(half, (9, 64), (48, 64))
     check(mlc.lower(model, on(device, args)).build(), model, args, device)
+
+
+def test_a_matmul_does_not_round_what_it_overwrites():
+    program = mlc.lower(written_by_the_product, arguments(half, (9, 64), (48, 64)), "fused")
+    anchors = [kernel.anchor for kernel in kernels_of(program.module).values() if kernel.anchor]
+    assert [anchor.rounds for anchor in anchors] == [False]
 
 
 def test_many_rows_keep_a_cast_of_their_own():

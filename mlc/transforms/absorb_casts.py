@@ -37,18 +37,15 @@ class AbsorbCasts(ModulePass):
             unused: dict[SSAValue, fused.CallOp] = {}
             for call in list(function.body.ops):
                 definition, operands = definitions.editable(call), list(call.operands)
-                if definition and isinstance(call, fused.CallOp):
-                    if _is_cast(definition) and len(operands) == 1:
+                if isinstance(call, core.ExternOp) or definitions.updated_by(call):
+                    unused.clear()  # It may write what a cast has read.
+                elif definition and isinstance(call, fused.CallOp):
+                    if _is_cast(definition):
                         unused[call.result] = call
                     elif self._pays(definition, sizes):
                         _absorb(call, definition, unused, definitions)
                 for operand in operands:
                     unused.pop(operand, None)
-                if isinstance(call, core.ExternOp) or (
-                    isinstance(call, fused.CallOp)
-                    and len(operands) > definitions.kernels[call.callee].inputs
-                ):
-                    unused.clear()  # It may write what a cast has read.
         definitions.erase_replaced()
 
     def _pays(self, definition: fused.KernelOp, sizes: core.Sizes) -> bool:

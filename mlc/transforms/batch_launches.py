@@ -66,8 +66,7 @@ class _Batch:
 def _batch_of(op: Operation, roots: dict[SSAValue, SSAValue], definitions: Definitions) -> _Batch:
     """`roots` gains the buffer that each of the op's results lies in, if that is not a new one."""
     memory = [roots.get(x, x) for x in op.operands]
-    is_call = isinstance(op, fused.CallOp)
-    updated = memory[definitions.kernels[op.callee].inputs :] if is_call else []
+    updated = [roots.get(x, x) for x in definitions.updated_by(op)]
     roots.update(zip(op.results, memory if isinstance(op, core.StridedOp) else updated))
     batch = _Batch([op], {*op.operands, *memory}, {*op.results, *updated})
     if definition := definitions.editable(op):

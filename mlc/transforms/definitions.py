@@ -1,8 +1,9 @@
 """For passes that give calls other kernels."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
 
 from mlc.dialects import core, fused, kernel
 from mlc.dialects.builder import erase
@@ -19,6 +20,10 @@ class Definitions:
         """The kernel that an op calls, unless somebody has chosen its schedule."""
         found = self.kernels[call.callee] if isinstance(call, fused.CallOp) else None
         return found if isinstance(found, fused.KernelOp) and found.schedule is None else None
+
+    def updated_by(self, op: Operation) -> Sequence[SSAValue]:
+        """The operands that a call writes in place."""
+        return op.operands[self.kernels[op.callee].inputs :] if isinstance(op, fused.CallOp) else ()
 
     def define(self, key: Hashable, make: Callable[[], fused.KernelOp], like: str) -> str:
         """The name of the kernel that `make` gives. It goes next to the kernel called `like`."""

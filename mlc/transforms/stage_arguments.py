@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, fused
-from mlc.dialects.builder import Builder
+from mlc.dialects.builder import Builder, users
 from mlc.dialects.functions import own_arguments, repeated_functions
 from mlc.dialects.indexing import Bound
 from mlc.dialects.types import TensorType, tensor, type_of
@@ -44,9 +44,8 @@ class StageArguments(ModulePass):
 def _stage(argument: SSAValue, build: Builder, definitions: Definitions) -> None:
     """Unless anything but a kernel's input uses it."""
     uses: list[Any] = list(argument.uses)
-    for use in uses:
-        is_call = isinstance(use.operation, fused.CallOp)
-        if not is_call or use.index >= definitions.kernels[use.operation.callee].inputs:
+    for op in users(argument):
+        if not isinstance(op, fused.CallOp) or argument in definitions.updated_by(op):
             return
     kind = type_of(argument)
     flat = tensor(kind.dtype, (expr.plain(kind.span),))
