@@ -109,6 +109,10 @@ class Builder:
         result = tensor(dtype or source.dtype.widened, shape)
         return self.add(graph.ReduceOp([value], result, kind=kind, dims=sorted(dims))).result
 
+    def scan(self, kind: str, value: SSAValue, dim: int) -> SSAValue:
+        result = tensor(type_of(value).dtype.widened, type_of(value).shape)
+        return self.add(graph.ScanOp([value], result, kind=kind, dims=[dim])).result
+
     def matmul(self, a: SSAValue, b: SSAValue, dtype: DType) -> SSAValue:
         shape = graph.matmul_shape(type_of(a), type_of(b))
         return self.add(graph.MatmulOp([a, b], tensor(dtype, shape))).result

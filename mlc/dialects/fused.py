@@ -35,6 +35,13 @@ class ReduceOp(graph.Reduction):
     syntax = "#kind %"
 
 
+class ScanOp(graph.Reduction):
+    """Reduces a value over this `n` and those before it."""
+
+    name = "fused.scan"
+    syntax = "#kind %"
+
+
 class RunReduceOp(kernel.RunReduce):
     name = "fused.reduce_runs"
 
@@ -71,5 +78,16 @@ class CallOp(kernel.Invocation):
 
 FUSED = Dialect(
     "fused",
-    [KernelOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, ChainOp, CallOp],
+    [
+        KernelOp,
+        LoadOp,
+        StoreOp,
+        ReduceOp,
+        ScanOp,
+        RunReduceOp,
+        MatmulOp,
+        AttentionOp,
+        ChainOp,
+        CallOp,
+    ],
 )

@@ -135,7 +135,7 @@ class ConcatOp(Op):
 
 
 class Reduction(Op):
-    """A reduction at any level. Halves accumulate in fp32, and the result is rounded once."""
+    """A reduction or a scan at any level. Halves accumulate in fp32, and are rounded once."""
 
     kind = Property[str]()
 
@@ -150,20 +150,40 @@ def check_reduction(kind: str, op: Op) -> None:
     require(source.widened is op.type.dtype.widened, f"cannot accumulate {source.name} so")
 
 
-class ReduceOp(Reduction):
-    """Reduces `dims`, which stay in the result with size 1."""
+class RowOp(Reduction):
+    """An op that combines the elements along `dims`, which become the rows of its kernel."""
 
-    name = "graph.reduce"
     syntax = "#kind % over $dims"
     dims = Property[tuple[int, ...]]()
 
     def check(self) -> None:
         super().check()
-        shape = type_of(self.operands[0]).shape
-        in_order = list(self.dims) == sorted(set(self.dims) & set(range(len(shape))))
+        rank = len(type_of(self.operands[0]).shape)
+        in_order = list(self.dims) == sorted(set(self.dims) & set(range(rank)))
         require(in_order, "dimensions must be distinct, in range and ascending")
+
+
+class ReduceOp(RowOp):
+    """Reduces `dims`, which stay in the result with size 1."""
+
+    name = "graph.reduce"
+
+    def check(self) -> None:
+        super().check()
+        shape = type_of(self.operands[0]).shape
         kept = tuple(1 if dim in self.dims else size for dim, size in enumerate(shape))
         require(self.type.shape == kept, f"the result must have the shape {list(kept)}")
+
+
+class ScanOp(RowOp):
+    """For each element, the reduction of it and those before it along one dimension."""
+
+    name = "graph.scan"
+
+    def check(self) -> None:
+        super().check()
+        require(len(self.dims) == 1, "runs along one dimension")
+        require(self.type.shape == type_of(self.operands[0]).shape, "cannot change the shape")
 
 
 class Product(Op):
@@ -423,6 +443,7 @@ GRAPH = Dialect(
         ScatterOp,
         ConcatOp,
         ReduceOp,
+        ScanOp,
         MatmulOp,
         ConvolutionOp,
         AttentionOp,

@@ -13,7 +13,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Shape
 from mlc.dialects.literals import Record
 from mlc.dialects.op import Op, require
-from mlc.dialects.types import type_of
+from mlc.dialects.types import tensor, type_of
 
 
 class KernelOp(kernel.Kernel):
@@ -36,7 +36,7 @@ class KernelOp(kernel.Kernel):
         counts = self.extents
         cluster = cluster_size(self)
         counts["m"] = expr.ceil_div(counts["m"], self.tile["m"] * cluster) * cluster
-        is_reduction = isinstance(self.anchor, ReduceOp) or self.has_loops
+        is_reduction = isinstance(self.anchor, graph.Reduction) or self.has_loops
         counts["n"] = 1 if is_reduction else expr.ceil_div(counts["n"], self.tile["n"])
         return counts
 
@@ -91,10 +91,26 @@ class ReduceOp(graph.Reduction):
 
     def check(self) -> None:
         super().check()
-        rows, columns = _operand_tile(self)
-        require(self.type.shape == (rows, 1), "gives one value for each row")
-        tile = (kernel.kernel_of(self).schedule or {}).get("tile", {})
-        require(columns == tile.get("n"), "takes a tile of full width")
+        require(self.type.shape == (_operand_tile(self)[0], 1), "gives one value for each row")
+        _full_tile(self)
+
+
+class ScanOp(graph.Reduction):
+    """Scans each row of a tile, going on from the total of the tiles before.
+
+    It gives the running totals, and the total that the next tile goes on from.
+    """
+
+    name = "tiled.scan"
+    syntax = "#kind % after %"
+    result_count = 2
+
+    def check(self) -> None:
+        super().check()
+        rows, _ = shape = _full_tile(self)
+        require(self.type.shape == shape, "cannot change the shape")
+        total = tensor(self.type.dtype.widened, (rows, 1))
+        require(self.operands[1].type == self.results[1].type == total, f"totals must be {total}")
 
 
 class RunReduceOp(kernel.RunReduce):
@@ -125,6 +141,12 @@ def _operand_tile(op: Op) -> Shape:
     return operand.shape
 
 
+def _full_tile(op: Op) -> Shape:
+    shape, tile = _operand_tile(op), (kernel.kernel_of(op).schedule or {}).get("tile", {})
+    require(shape[1] == tile.get("n"), "takes a tile of full width")
+    return shape
+
+
 def cluster_size(op: kernel.Kernel) -> int:
     """How many blocks, on consecutive tiles along `m`, are launched together."""
     return (op.schedule or {}).get("cluster", 1)
@@ -149,5 +171,16 @@ def check_tile(op: kernel.Kernel) -> None:
 
 TILED = Dialect(
     "tiled",
-    [KernelOp, LoopOp, LoadOp, StoreOp, ReduceOp, RunReduceOp, MatmulOp, AttentionOp, ChainOp],
+    [
+        KernelOp,
+        LoopOp,
+        LoadOp,
+        StoreOp,
+        ReduceOp,
+        ScanOp,
+        RunReduceOp,
+        MatmulOp,
+        AttentionOp,
+        ChainOp,
+    ],
 )

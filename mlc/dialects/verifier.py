@@ -29,15 +29,15 @@ CHILDREN: dict[type[Operation], tuple[type[Operation], ...]] = {
     ),
     **dict.fromkeys((graph.AttentionOp, graph.ChainOp), (*_SCALAR, core.ReturnOp)),
     fused.KernelOp: (
-        *(*_FUSED, core.StridedOp, fused.StoreOp),
+        *(*_FUSED, core.StridedOp, fused.StoreOp, fused.ScanOp),
         *(fused.ReduceOp, fused.RunReduceOp, fused.MatmulOp, fused.AttentionOp, fused.ChainOp),
     ),
     **dict.fromkeys((fused.AttentionOp, fused.ChainOp), (*_FUSED, core.ReturnOp)),
     tiled.KernelOp: (
-        *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp),
+        *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp, tiled.ScanOp),
         *(tiled.ReduceOp, tiled.RunReduceOp, tiled.MatmulOp, tiled.AttentionOp, tiled.ChainOp),
     ),
-    tiled.LoopOp: (*_TILED, tiled.StoreOp, core.ReturnOp),
+    tiled.LoopOp: (*_TILED, tiled.StoreOp, tiled.ScanOp, core.ReturnOp),
     **dict.fromkeys((tiled.AttentionOp, tiled.ChainOp), (*_TILED, core.ReturnOp)),
 }
 """The ops that each op's region may hold. A plugin's may stand in any, and hold scalar code."""

@@ -137,6 +137,8 @@ class _FunctionEvaluator:
                 return torch.cat(operands, op.dim)
             case graph.ReduceOp():
                 return arithmetic.reduce(op, operands[0], op.dims)
+            case graph.ScanOp():
+                return arithmetic.scan(op, operands[0], *op.dims).to(torch_dtype(op.type.dtype))
             case graph.MatmulOp():
                 return arithmetic.product(op, *operands)
             case graph.ConvolutionOp():

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlc.dialects import core, graph, kernel, tiled
+from mlc.dialects import core, fused, graph, kernel, tiled
 from mlc.dialects.op import Op
 from mlc.errors import KernelError
 from mlc.evaluator import values as arithmetic
-from mlc.evaluator.values import Names, Values, concrete, integer, run_region
+from mlc.evaluator.values import Names, Values, concrete, integer, run_region, torch_dtype
 
 
 def run_kernel(definition: kernel.Kernel, buffers: Sequence[Tensor], sizes: Names) -> None:
@@ -64,6 +64,11 @@ class _KernelEvaluator:
                 )
                 arithmetic.store(operands[0], address[wanted], value[wanted], op.combine)
                 return []
+            case fused.ScanOp() | tiled.ScanOp():
+                terms, *before = operands
+                parts = (*(x.expand(self.shape[0], 1) for x in before), terms.expand(self.shape))
+                totals = arithmetic.scan(op, torch.cat(parts, -1), -1)[:, len(before) :]
+                return [totals.to(torch_dtype(op.type.dtype)), *[totals[:, -1:]] * len(before)]
             case graph.Reduction():
                 return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])
             case kernel.RunReduce():

@@ -116,6 +116,14 @@ def reduce(op: graph.Reduction | kernel.RunReduce, terms: Tensor, dims: Sequence
     return terms.to(torch_dtype(dtype))
 
 
+def scan(op: graph.Reduction, terms: Tensor, dim: int) -> Tensor:
+    """The running totals, unrounded."""
+    dtype = op.type.dtype.widened
+    terms = terms.to(torch_dtype(DType.f64 if dtype.is_float else dtype))
+    totals = getattr(torch, f"cum{op.kind}")(terms, dim)
+    return (totals if isinstance(totals, Tensor) else totals.values).to(torch_dtype(dtype))
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 

@@ -70,6 +70,26 @@ def row_min(x):
 
 
 @triton.jit
+def running_sum(x):
+    return tl.cumsum(_numbers(x), 1).to(x.dtype)
+
+
+@triton.jit
+def running_prod(x):
+    return tl.cumprod(_numbers(x), 1).to(x.dtype)
+
+
+@triton.jit
+def running_max(x):
+    return tl.associative_scan(_numbers(x), 1, maximum).to(x.dtype)
+
+
+@triton.jit
+def running_min(x):
+    return tl.associative_scan(_numbers(x), 1, minimum).to(x.dtype)
+
+
+@triton.jit
 def div(a, b):
     if a.dtype == tl.float32:
         a, b = tl.broadcast(a, b)

@@ -33,7 +33,7 @@ def likely_steps(value: SSAValue, sizes: core.Sizes) -> list[int]:
         op = source.owner
         if isinstance(op, graph.PadOp):
             reads = [through_views(op.source, indexing.compose(op.index, index))]
-        elif isinstance(op, core.MapOp | graph.ReduceOp | graph.ConcatOp):
+        elif isinstance(op, core.MapOp | graph.RowOp | graph.ConcatOp):
             reads = [
                 through_views(x, indexing.broadcast(index, type_of(x).shape)) for x in op.operands
             ]

@@ -17,6 +17,7 @@ from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
 from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
+from mlc.transforms.layouts import likely_steps
 from mlc.transforms.rewriting import rewrite, through_views
 
 _FEWEST_CHANNELS = 24
@@ -27,7 +28,7 @@ _TERMS_PER_SECOND = 3e12
 """Of a reduction that loads both factors of each term one by one."""
 _SECTOR_BYTES = 32
 
-Lowering = Callable[[SSAValue, SSAValue, Patches, Builder], SSAValue]
+Lowering = Callable[[SSAValue, SSAValue, Patches, Builder, core.Sizes], SSAValue]
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class LowerConvolutions(ModulePass):
                 # The fp32 main loop has narrow tiles only for filters with contiguous channels.
                 weight = build.materialize(weight)
             batch, _, *spatial = op.type.shape
-            result = lowering(image, weight, patches, build)
+            result = lowering(image, weight, patches, build, target.sizes)
             result = build.reshape(result, (batch, *spatial, outputs))
             return build.permute(result, [0, len(spatial) + 1, *range(1, len(spatial) + 1)])
 
@@ -109,14 +110,16 @@ def _for_groups(op: graph.ConvolutionOp, patches: Patches, sizes: core.Sizes) ->
     waste = max(_SECTOR_BYTES / (columns * size), 1)
     seconds: dict[Lowering | None, float] = {
         _as_reduction: read + write + terms / _TERMS_PER_SECOND,
-        partial(_as_batch, sizes=sizes): read + copying + waste * write,
+        _as_batch: read + copying + waste * write,
         # At half the rate of a copy, and with one more pass for the epilogue.
         None: SECONDS_PER_VENDOR_CALL + 2 * (read + write) + 2 * write,
     }
     return min(seconds, key=seconds.__getitem__)
 
 
-def _as_reduction(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
+def _as_reduction(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, sizes: core.Sizes
+) -> SSAValue:
     windows = _windows(image, patches, build)
     *outer, all_channels = type_of(windows).shape
     outputs, *_, channels = type_of(weight).shape
@@ -124,8 +127,10 @@ def _as_reduction(image: SSAValue, weight: SSAValue, patches: Patches, build: Bu
     *pixel, r, s, c, output = indexing.identity(shape)
     group = output // (outputs // (all_channels // channels))
     values = build.view(windows, (*pixel, r, s, group * channels + c), shape)
-    # Neighbouring threads have neighbouring outputs, so their weights must be neighbours too.
-    by_tap = build.materialize(build.permute(weight, [1, 2, 3, 0]))
+    by_tap = build.permute(weight, [1, 2, 3, 0])
+    if likely_steps(image, sizes)[2] != 1:
+        # Neighbouring threads have neighbouring channels, so their weights must be neighbours too.
+        by_tap = build.materialize(by_tap)
     terms = build.map("mul", values, build.view(by_tap, (r, s, c, output), shape))
     return build.reduce("sum", terms, [3, 4, 5], type_of(image).dtype)
 
@@ -154,7 +159,9 @@ def _as_batch(
     return build.permute(build.matmul(left, right, dtype), [*order[1:3], 0, 3])
 
 
-def _dense(image: SSAValue, weight: SSAValue, patches: Patches, build: Builder) -> SSAValue:
+def _dense(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, _: core.Sizes
+) -> SSAValue:
     source, dtype = type_of(image).shape, type_of(image).dtype
     outputs, channels, rows = (
         type_of(weight).shape[0],

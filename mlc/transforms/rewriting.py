@@ -25,7 +25,7 @@ _PURE = (
     core.StridedOp,
     graph.IndexedOp,
     graph.ConcatOp,
-    graph.ReduceOp,
+    graph.RowOp,
     graph.MatmulOp,
     graph.ConvolutionOp,
     graph.KeyLoop,

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from mlc.dialects import core, expr, fused, kernel, scalar
+from mlc.dialects import core, expr, fused, graph, kernel, scalar
 from mlc.dialects.builder import Builder, erase
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
@@ -52,7 +52,8 @@ def _ways(old: fused.KernelOp) -> Iterator["_Sharing"]:
     """Those in which the windows of a row's outputs overlap."""
     ops, taps = list(core.ops_of(old.body)), old.extents["n"]
     is_plain = not any(isinstance(op, kernel.Store) and op.combine for op in ops)
-    if sum(isinstance(op, fused.ReduceOp) for op in ops) != 1 or not is_plain:
+    reductions = [type(op) for op in ops if isinstance(op, graph.Reduction)]
+    if reductions != [fused.ReduceOp] or not is_plain:
         return
     channels = min((n for n in _moduli(ops, "m") if n >= _FEWEST_CHANNELS), default=None)
     if not channels or not isinstance(taps, int) or taps > _MOST_TAPS:

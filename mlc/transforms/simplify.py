@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -17,6 +18,16 @@ from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.transforms.lookups import gather_early, scatter_directly, scatter_late
 from mlc.transforms.rewriting import attention_like, rewrite, through_views
+
+
+_ON_INDICES: dict[str, Callable[[Size, Size], Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "maximum": expr.maximum,
+    # `a` appears once, so the limits of a clamped position are exact.
+    "minimum": lambda a, b: b - expr.maximum(b - a, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
         return _zeros(op, build)
     match op:
         case graph.ViewOp():
-            return _view(op, build) or scatter_directly(op, build)
+            return _view(op, build) or scatter_directly(op, build) or _slice_early(op, build)
         case graph.ScatterOp():
             return op.source if type_of(op.operands[1]).numel == 0 else scatter_directly(op, build)
         case graph.PadOp() if 0 in type_of(op.source).shape:
@@ -50,11 +61,19 @@ def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
         case graph.GatherOp():
             return _as_view(op, build) or gather_early(op, build)
         case core.MapOp():
-            for fold in (_cast, _skip_widening, _indices, _identities, _reciprocal, _narrow):
+            for fold in (
+                _cast,
+                _skip_widening,
+                _truncated,
+                _indices,
+                _identities,
+                _reciprocal,
+                _narrow,
+            ):
                 if (value := fold(op, build)) is not None:
                     return value
             return scatter_late(op, build)
-        case graph.ReduceOp():
+        case graph.RowOp():
             return _reduce(op, build)
         case graph.MatmulOp() | graph.KeyLoop() if 0 in type_of(op.operands[1]).shape[-2:-1]:
             return _zeros(op, build)
@@ -116,6 +135,39 @@ def _view(op: graph.ViewOp, build: Builder) -> SSAValue | None:
     return build.view(source, index, shape) if is_identity or source is not op.source else None
 
 
+def _slice_early(op: graph.ViewOp, build: Builder) -> SSAValue | None:
+    """Reduces only the rows that are used, so that their users can join the kernel."""
+    shape, producer = op.type.shape, op.source.owner
+    is_slice = expr.non_negative(type_of(op.source).numel - op.type.numel - 1)
+    if not (is_slice and _is_own_reduction(op.source)):
+        return None
+    index = indexing.compose(op.index, identity(shape))
+    if isinstance(producer, core.MapOp):
+        operands = [
+            build.view(x, indexing.broadcast(index, type_of(x).shape), shape)
+            for x in producer.operands
+        ]
+        return build.add(core.MapOp(operands, op.type, function=producer.function)).result
+    assert isinstance(producer, graph.ReduceOp)
+    (terms,), dims = producer.operands, producer.dims
+    whole = (*shape, *(type_of(terms).shape[dim] for dim in dims))
+    columns = dict(zip(dims, identity(whole)[len(shape) :]))
+    terms = build.view(terms, tuple(columns.get(dim, i) for dim, i in enumerate(index)), whole)
+    totals = build.reduce(producer.kind, terms, range(len(shape), len(whole)), op.type.dtype)
+    return build.reshape(totals, shape)
+
+
+def _is_own_reduction(value: SSAValue, depth: int = 4) -> bool:
+    """Whether it is a reduction, or a few maps and views of one, that nothing else uses."""
+    op = value.owner
+    if not (depth and value.has_one_use()):
+        return False
+    if isinstance(op, core.MapOp | graph.ViewOp):
+        whole = (x for x in op.operands if type_of(x).numel == op.type.numel)
+        return any(_is_own_reduction(x, depth - 1) for x in whole)
+    return isinstance(op, graph.ReduceOp)
+
+
 def _as_view(op: graph.IndexedOp, build: Builder) -> SSAValue | None:
     """A pad or a gather whose index is known to stay inside the source."""
     whole = identity(op.type.shape)
@@ -164,7 +216,7 @@ def _cast(op: core.MapOp, build: Builder) -> SSAValue | None:
     match producer:
         case core.MapOp() if producer.function != "cast" and producer.compute_type is DType.f32:
             rounds = True
-        case graph.ReduceOp() | graph.MatmulOp():
+        case graph.RowOp() | graph.MatmulOp():
             rounds = type_of(producer.operands[0]).dtype is dtype
         case _:
             return None
@@ -183,6 +235,48 @@ def _skip_widening(op: core.MapOp, build: Builder) -> SSAValue | None:
     return build.add(core.MapOp(operands, op.type, function=op.function)).result
 
 
+def _truncated(op: core.MapOp, build: Builder) -> SSAValue | None:
+    """Positions that are worked out in floats without rounding, as in resizing by a power of 2."""
+    if op.function != "cast" or op.type.dtype is not DType.i64:
+        return None
+    match _as_fraction(op.operands[0], identity(op.type.shape)):
+        case (numerator, denominator) if expr.non_negative(numerator):
+            return build.index(numerator // denominator, op.type.shape)
+    return None
+
+
+def _as_fraction(value: SSAValue, index: Index, depth: int = 8) -> tuple[Size, int] | None:
+    """An fp32 that is exact, as an expression of the position over a power of 2."""
+    value, index = through_views(value, indexing.broadcast(index, type_of(value).shape))
+    op = value.owner
+    if type_of(value).dtype is not DType.f32 or not depth:
+        return None
+    if (constant := constant_of(value)) is not None:
+        return float(constant).as_integer_ratio() if math.isfinite(constant) else None
+    if not isinstance(op, core.MapOp):
+        return None
+    if op.function == "cast":
+        top, scale = _as_index(op.operands[0], index), 1
+    elif op.function in _ON_INDICES:
+        first, second = (_as_fraction(x, index, depth - 1) for x in op.operands)
+        if not (first and second):
+            return None
+        (a, p), (b, q) = first, second
+        scale = p * q if op.function == "mul" else max(p, q)
+        top = (
+            a * b
+            if op.function == "mul"
+            else _ON_INDICES[op.function](a * scale // p, b * scale // q)
+        )
+    else:
+        return None
+    return (top, scale) if top is not None and _is_below(top, 2**24) and scale < 2**24 else None
+
+
+def _is_below(value: Size, limit: int) -> bool:
+    return all(isinstance(n, int) and abs(n) < limit for n in expr.limits(value))
+
+
 def _indices(op: core.MapOp, build: Builder) -> SSAValue | None:
     """Arithmetic on positions, as masks and position ids have it."""
     shape = op.type.shape
@@ -190,10 +284,9 @@ def _indices(op: core.MapOp, build: Builder) -> SSAValue | None:
     if len(values) != 2 or values[0] is None or values[1] is None:
         return None
     a, b = values[0], values[1]
-    if op.function in ("add", "sub", "mul"):
-        result = getattr(operator, op.function)(a, b)
-        is_small = all(isinstance(n, int) and abs(n) < 2**31 for n in expr.limits(result))
-        return build.index(result, shape) if is_small or 0 in (a, b) else None
+    if op.function in _ON_INDICES:
+        result = _ON_INDICES[op.function](a, b)
+        return build.index(result, shape) if _is_below(result, 2**31) or 0 in (a, b) else None
     margin = {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}.get(op.function)
     if margin is not None and (expr.non_negative(margin) or expr.non_negative(-margin - 1)):
         return build.constant(expr.non_negative(margin), DType.i1, shape)
@@ -267,12 +360,12 @@ def without_repeats(value: SSAValue, build: Builder) -> SSAValue:
     return build.view(value, identity(narrow), narrow)
 
 
-def _reduce(op: graph.ReduceOp, build: Builder) -> SSAValue | None:
+def _reduce(op: graph.RowOp, build: Builder) -> SSAValue | None:
     source, dtype = _widened_from(op.operands[0]), op.type.dtype
     if type_of(source).numel == 0:
         return build.constant(scalar.reduction_identity(op.kind, dtype), dtype, op.type.shape)
-    if type_of(source).shape == op.type.shape:
+    if all(type_of(source).shape[dim] == 1 for dim in op.dims):
         return build.cast(source, dtype)
     if source is not op.operands[0] and type_of(source).dtype.widened is dtype.widened:
-        return build.reduce(op.kind, source, op.dims, dtype)
+        return build.add(type(op)([source], op.type, **op.literals)).result
     return None

@@ -14,11 +14,12 @@ from xdsl.passes import ModulePass
 from mlc.dialects import core, expr, graph, indexing, scalar
 from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound
+from mlc.dialects.indexing import Bound, Index
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.transforms.layouts import likely_steps
 from mlc.transforms.rewriting import map_operands, rewrite
+from mlc.transforms.simplify import constant_of
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _FEWEST_PIECES = 4
@@ -27,6 +28,8 @@ _COLUMNS_PER_BLOCK = 64
 _MOST_HELD = 16384
 """More elements than this do not stay in a block's registers between two reductions."""
 _HELD_PIECE = 4096
+_FEWEST_SCANNED_PIECES = 12
+"""A scan in pieces takes three kernels, and twice the traffic."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class SplitReductions(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         wanted_blocks = _BLOCKS_PER_MULTIPROCESSOR * core.config_of(op).multiprocessors
-        for rule in (_split_pair, _split):
+        for rule in (_split_pair, _split, _split_scan):
             rewrite(op, partial(rule, core.Sizes(op), wanted_blocks))
 
 
@@ -51,8 +54,16 @@ class _Plan(NamedTuple):
     """How many rows a block takes, so that its loads coalesce."""
     pieces: int
 
+    @property
+    def held(self) -> int:
+        """The length of a piece that stays in a block's registers."""
+        return min(_MOST_HELD // self.together // 64 * 64, _HELD_PIECE)
 
-def _plan(op: graph.ReduceOp, sizes: core.Sizes, wanted_blocks: int) -> _Plan | None:
+
+def _plan(
+    op: graph.RowOp, sizes: core.Sizes, wanted_blocks: int, longest: float = math.inf
+) -> _Plan | None:
+    """Gives none if there are enough rows, unless a block would take more than `longest`."""
     shape = [sizes.hint(size) for size in type_of(op.operands[0]).shape]
     length = math.prod(shape[dim] for dim in op.dims)
     if length * _COLUMNS_PER_BLOCK < _FEWEST_PIECES * _ELEMENTS_PER_BLOCK or 0 in shape:
@@ -72,7 +83,8 @@ def _plan(op: graph.ReduceOp, sizes: core.Sizes, wanted_blocks: int) -> _Plan | 
     together, length = min(inside(dims[-1]), _COLUMNS_PER_BLOCK), math.prod(shape[d] for d in dims)
     blocks = max(math.prod(shape) // length // together, 1)
     pieces = min(wanted_blocks // blocks, together * length // _ELEMENTS_PER_BLOCK)
-    return _Plan(dims, together, max(pieces, 1)) if pieces >= _FEWEST_PIECES or is_run else None
+    pays = pieces >= _FEWEST_PIECES or is_run or together * length > longest
+    return _Plan(dims, together, max(pieces, 1)) if pays else None
 
 
 def _split(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSAValue | None:
@@ -88,14 +100,42 @@ def _split(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSA
 
 
 def _split_pair(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSAValue | None:
-    if not isinstance(op, graph.ReduceOp) or op.kind != "sum":
+    if not isinstance(op, graph.ReduceOp):
+        return None
+    if search := _search(op):
+        return _search_in_pieces(op, *search, sizes, wanted_blocks, build)
+    if op.kind != "sum":
         return None
     if (row := _softmax_row(op)) and sizes.hint(type_of(row[0]).shape[-1]) > _MOST_HELD:
         return _softmax_in_pieces(op, *row, build)
     if (moments := _moments(op)) and (plan := _plan(op, sizes, wanted_blocks)):
-        piece = min(_MOST_HELD // plan.together // 64 * 64, _HELD_PIECE)
-        return _variance_in_pieces(op, *moments, _Pieces(moments[0], plan.dims, piece), build)
+        return _variance_in_pieces(op, *moments, _Pieces(moments[0], plan.dims, plan.held), build)
     return None
+
+
+def _split_scan(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSAValue | None:
+    """Scans each piece by itself, and then adds the total of those before it."""
+    if not isinstance(op, graph.ScanOp) or not (plan := _plan(op, sizes, wanted_blocks)):
+        return None
+    (x,), (dim,), piece = op.operands, op.dims, plan.held
+    shape, whole = op.type.shape, indexing.identity(op.type.shape)
+    if plan.pieces < _FEWEST_SCANNED_PIECES:
+        return None
+    pieced = (*shape[:dim], expr.ceil_div(shape[dim], piece), piece, *shape[dim + 1 :])
+    neutral = scalar.reduction_identity(op.kind, op.type.dtype)
+
+    def at(index: Index, count: int, *new: Size) -> Index:
+        return (*index[:dim], *new, *index[dim + count :])
+
+    index = indexing.identity(pieced)
+    pieces = build.pad(x, at(index, 2, index[dim] * piece + index[dim + 1]), pieced, neutral)
+    own, counts = build.scan(op.kind, pieces, dim + 1), at(shape, 1, pieced[dim])
+    index = indexing.identity(counts)
+    totals = build.scan(op.kind, build.view(own, at(index, 1, index[dim], piece - 1), counts), dim)
+    number, position = whole[dim] // piece, whole[dim] % piece
+    before = build.pad(totals, at(whole, 1, number - 1), shape, neutral)
+    own = build.view(own, at(whole, 1, number, position), shape)
+    return build.map(scalar.REDUCTIONS[op.kind], before, own, dtype=op.type.dtype)
 
 
 def _length(x: SSAValue, dims: Sequence[int]) -> Size:
@@ -166,6 +206,55 @@ def _variance_in_pieces(
     across = build.map("fma", counts, shifts, build.map("mul", residues, 2))
     replace(total, pieces.finish(total, sums, early))
     return pieces.finish(op, build.map("fma", shifts, across, squares), build)
+
+
+def _search(op: graph.ReduceOp) -> tuple[graph.ReduceOp, SSAValue, SSAValue] | None:
+    """The extreme, the positions and `none`, if the op is `min(where(is_best, positions, none))`."""
+    match map_operands(op.operands[0], "where") if op.kind == "min" else ():
+        case [is_best, positions, none] if constant_of(none) == op.type.dtype.extremes[1]:
+            tests = zip(map_operands(is_best, "bitwise_or"), ("eq", "ne"))
+        case _:
+            return None
+    match [map_operands(*test) for test in tests]:
+        case [[x, SSAValue(owner=graph.ReduceOp(kind="max" | "min", dims=op.dims) as best)], nan]:
+            is_same = {*nan} == {x} == {*best.operands} and type_of(x).shape == type_of(
+                op.operands[0]
+            ).shape
+            return (
+                (best, positions, none)
+                if is_same and best.type.dtype.widened is type_of(x).dtype.widened
+                else None
+            )
+    return None
+
+
+def _search_in_pieces(
+    op: graph.ReduceOp,
+    best: graph.ReduceOp,
+    positions: SSAValue,
+    none: SSAValue,
+    sizes: core.Sizes,
+    wanted_blocks: int,
+    build: Builder,
+) -> SSAValue | None:
+    """Each piece finds its own extreme and where it is. Then the pieces are searched."""
+    x, early = best.operands[0], Builder(best)
+    if not (plan := _plan(best, sizes, wanted_blocks, _MOST_HELD)):
+        return None
+    pieces = _Pieces(x, plan.dims, plan.held)
+
+    def candidates(values: SSAValue, extreme: SSAValue, places: SSAValue) -> SSAValue:
+        tests = build.map("eq", values, extreme), build.map("ne", values, values)
+        return build.map("where", build.map("bitwise_or", *tests), places, none)
+
+    cut = pieces.cut(x, scalar.reduction_identity(best.kind, type_of(x).dtype), early)
+    extremes = pieces.reduce(best.kind, cut, early)
+    replace(best, extreme := pieces.finish(best, extremes, early))
+    places = pieces.cut(build.expand(positions, type_of(x).shape), op.type.dtype.extremes[1], build)
+    firsts = pieces.reduce("min", candidates(cut, extremes, places), build)
+    return pieces.finish(
+        op, candidates(extremes, build.reshape(extreme, (*op.type.shape, 1)), firsts), build
+    )
 
 
 def _softmax_row(op: graph.ReduceOp) -> tuple[SSAValue, graph.ReduceOp] | None:

@@ -47,7 +47,7 @@ class _Tiler:
         extents = source.extents
         if isinstance(anchor := source.anchor, graph.KeyLoop):
             extents["k"] = anchor.keys
-        self.is_reduction = isinstance(anchor, fused.ReduceOp)
+        self.is_reduction = isinstance(anchor, graph.Reduction)
         steps = {**self.tile, "m": self.tile["m"] * tiled.cluster_size(source)}
         self.edges = {
             name: Bound(expr.symbol(name), extents[name])
@@ -77,8 +77,8 @@ class _Tiler:
                 stages.get(x.owner, 0) + isinstance(x.owner, fused.ReduceOp) for x in op.operands
             )
             stages[op] = max(waits, default=0)
-            reads_columns = any(x.owner in by_column for x in op.operands)
-            if not isinstance(op, fused.ReduceOp) and ("n" in _names(op) or reads_columns):
+            varies = isinstance(op, fused.ScanOp) or any(x.owner in by_column for x in op.operands)
+            if not isinstance(op, fused.ReduceOp) and ("n" in _names(op) or varies):
                 by_column.add(op)
         for stage in range(max(stages.values()) + 1):
             wanted: list[Op] = []
@@ -96,22 +96,39 @@ class _Tiler:
 
     def add_loop(self, ops: list[Op], build: Builder, values: Values) -> None:
         reductions = [op for op in ops if isinstance(op, fused.ReduceOp)]
-        shape = (self.tile["m"], self.tile["n"])
+        scans = [op for op in ops if isinstance(op, fused.ScanOp)]
         build.location = (reductions or ops)[-1].location
-        starts = [build.constant(_identity(op), op.type.dtype.widened, shape) for op in reductions]
+        starts = [self.start(op, build) for op in (*reductions, *scans)]
         block = Block(arg_types=[start.type for start in starts])
         inner, inside = Builder(block), dict(values)
+        carried = dict[Op, SSAValue](zip(scans, block.args[len(reductions) :]))
         for op in ops:
-            if op not in reductions:
+            if isinstance(op, fused.ScanOp):
+                carried[op] = self.scan(op, carried[op], inner, inside)
+            elif op not in reductions:
                 self.widen(op, inner, inside)
         totals = [
             inner.map(scalar.REDUCTIONS[op.kind], total, self.terms(op, inner, inside))
             for op, total in zip(reductions, block.args)
         ]
-        inner.add(core.ReturnOp(totals))
+        inner.add(core.ReturnOp([*totals, *carried.values()]))
         loop = build.add(tiled.LoopOp(starts, block.arg_types, block))
         for op, total in zip(reductions, loop.results):
             values[op.result] = self.reduce(op, total, build)
+
+    def start(self, op: graph.Reduction, build: Builder) -> SSAValue:
+        """What a loop carries into its first round."""
+        shape = (self.tile["m"], 1 if isinstance(op, fused.ScanOp) else self.tile["n"])
+        return build.constant(_identity(op), op.type.dtype.widened, shape)
+
+    def scan(self, op: fused.ScanOp, before: SSAValue, build: Builder, values: Values) -> SSAValue:
+        """Gives the totals after this tile. What lies past the row's end reaches nothing in it."""
+        build.location = op.location
+        terms = _spread(values[op.operands[0]], self.tile["n"], build, self.tile["m"])
+        types = [tensor(op.type.dtype, type_of(terms).shape), before.type]
+        new = build.add(tiled.ScanOp([terms, before], types, kind=op.kind))
+        values[op.result] = new.result
+        return new.results[1]
 
     def terms(self, op: fused.ReduceOp, build: Builder, values: Values) -> SSAValue:
         """What a reduction combines: a tile of full width, neutral past the end of the row."""
@@ -134,6 +151,9 @@ class _Tiler:
         whole = tensor(DType.f32, (self.tile["m"], self.tile["n"]))
         if isinstance(op, fused.ReduceOp):
             values[op.result] = self.reduce(op, self.terms(op, build, values), build)
+            return
+        if isinstance(op, fused.ScanOp):
+            self.scan(op, self.start(op, build), build, values)
             return
         if isinstance(op, fused.RunReduceOp):
             terms = _spread(operands[0], self.tile["n"], build)
@@ -177,8 +197,8 @@ class _Tiler:
         return access
 
 
-def _spread(value: SSAValue, columns: int, build: Builder) -> SSAValue:
-    wide = tensor(type_of(value).dtype, (type_of(value).shape[0], columns))
+def _spread(value: SSAValue, columns: int, build: Builder, rows: int | None = None) -> SSAValue:
+    wide = tensor(type_of(value).dtype, (rows or type_of(value).shape[0], columns))
     is_wide = type_of(value).shape == wide.shape
     return value if is_wide else build.add(core.MapOp([value], wide, function="cast")).result
 
@@ -187,5 +207,5 @@ def _names(op: Op) -> set[str]:
     return {name for found in expressions(tuple(op.literals.values())) for name in found.names}
 
 
-def _identity(op: fused.ReduceOp) -> float:
+def _identity(op: graph.Reduction) -> float:
     return scalar.reduction_identity(op.kind, op.type.dtype)

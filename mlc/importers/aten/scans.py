@@ -66,9 +66,7 @@ def _scan(call: Call, x: SSAValue, dim: int, monoid: _Monoid) -> SSAValue:
 
 
 def running(kind: str, call: Call, x: SSAValue, dim: int) -> SSAValue:
-    neutral = scalar.reduction_identity(kind, type_of(x).dtype)
-    combine = partial(call.map, scalar.REDUCTIONS[kind])
-    return _scan(call, x, dim, _Monoid(neutral, partial(call.reduce, kind), combine))
+    return call.scan(kind, x, wrap_dim(dim, x)) if shape_of(x) else x
 
 
 def cumulative(kind: str, call: Call, x: SSAValue, dim: int, dtype: Any) -> SSAValue:

@@ -7,7 +7,7 @@ from itertools import product
 from operator import floordiv
 
 from mlc.dialects import core, expr, fused, tiled
-from mlc.dialects.kernel import Kernel
+from mlc.dialects.kernel import Access, Kernel
 from mlc.dialects.op import Op
 from mlc.targets import KernelSource, analysis
 from mlc.targets.analysis import next_power_of_two
@@ -189,21 +189,36 @@ def emit(file: KernelFile) -> KernelSource:
         "order.enter();",
         "order.wait();",
     ]
+    if any(isinstance(op, Access) and op.checks for op in kernel.walk()):
+        code.lines.append("LateCheck checked;")
     if schedule.threads_n > 1 and kernel.tile_counts["n"] == 1 and kernel.anchor:
         code.row_owner = f"{lanes['n']} == 0"
-    stride = schedule.threads_m if schedule.along == "m" else 1
-    warps = schedule.threads_n // min(schedule.threads_n, max(32 // stride, 1))
-    scratch = 0
-    for op in _loads_first(list(core.ops_of(kernel.body)), schedule):
-        if isinstance(op, tiled.ReduceOp):
-            code.reduce(op, stride, schedule.threads_n, scratch)
-            scratch += 8 * kernel.tile["m"] * warps * (warps > 1)
-        elif isinstance(op, tiled.LoopOp):
-            _loop(op, code, file, schedule)
-        else:
-            code.add([op])
+    scratch = _add(list(core.ops_of(kernel.body)), code, file, schedule, 0)
     count = schedule.threads_m * schedule.threads_n
     return file.render(code.lines, header="tiles.cuh", threads=count, shared_bytes=scratch)
+
+
+def _add(
+    ops: list[Op], code: TileCode, file: KernelFile, schedule: RowSchedule, scratch: int
+) -> int:
+    """Writes the ops, and gives the bytes of shared memory that are taken after them."""
+    stride = schedule.threads_m if schedule.along == "m" else 1
+    warps = schedule.threads_n // min(schedule.threads_n, max(32 // stride, 1))
+    slots = 8 * schedule.tile["m"] * warps * (warps > 1)
+    for op in _loads_first(ops, schedule):
+        if isinstance(op, tiled.ReduceOp):
+            code.reduce(op, stride, schedule.threads_n, scratch)
+            scratch += slots
+        elif isinstance(op, tiled.ScanOp):
+            if slots and isinstance(op.parent_op(), tiled.LoopOp):
+                code.lines.append("sync_block();")  # The last round has read its slots.
+            code.scan(op, stride, schedule.threads_n, scratch)
+            scratch += slots * schedule.axis("n").vectors
+        elif isinstance(op, tiled.LoopOp):
+            scratch = _loop(op, code, file, schedule, scratch)
+        else:
+            code.add([op])
+    return scratch
 
 
 def _loads_first(ops: list[Op], schedule: RowSchedule) -> list[Op]:
@@ -228,7 +243,9 @@ def _loads_first(ops: list[Op], schedule: RowSchedule) -> list[Op]:
     return ordered
 
 
-def _loop(op: tiled.LoopOp, code: TileCode, file: KernelFile, schedule: RowSchedule) -> None:
+def _loop(
+    op: tiled.LoopOp, code: TileCode, file: KernelFile, schedule: RowSchedule, scratch: int
+) -> int:
     for start, carried, result in zip(op.operands, op.body.args, op.results):
         name = code.define(carried, WHOLE, code.element(start, WHOLE))
         code.values[result] = Held(name, WHOLE)
@@ -236,7 +253,8 @@ def _loop(op: tiled.LoopOp, code: TileCode, file: KernelFile, schedule: RowSched
     *body, returned = core.ops_of(op.body)
     with code.block(f"for (Index start = 0; start < {end}; start += {step}) {{"):
         code.lines.append("const Index n0 = start + first_n0;")
-        code.add(_loads_first(body, schedule))
+        scratch = _add(body, code, file, schedule, scratch)
         for carried, value in zip(op.body.args, returned.operands):
             statement = f"{code.element(carried, WHOLE)} = {code.element(value, WHOLE)};"
             code.lines.append(code.each(WHOLE, statement))
+    return scratch

@@ -9,7 +9,7 @@ from itertools import count
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, kernel, scalar, tiled
+from mlc.dialects import core, expr, graph, kernel, scalar, tiled
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.op import Op
@@ -28,6 +28,7 @@ class Grain(IntEnum):
 
 
 Grains = tuple[Grain, Grain]
+Combining = graph.Reduction | kernel.RunReduce
 WHOLE: Grains = (Grain.PER_ELEMENT, Grain.PER_ELEMENT)
 
 
@@ -177,28 +178,31 @@ class TileCode:
         value = spelled(op, [self.element(operand, grains) for operand in op.operands], spelling)
         self.define(op.result, grains, _rounded(value, op))
 
-    def reduce(
-        self, op: tiled.ReduceOp | tiled.RunReduceOp, stride: int, threads: int, scratch: int
-    ) -> None:
+    def reduce(self, op: Combining, stride: int, threads: int, scratch: int) -> None:
         """Combines a thread's own columns, then those of the `threads` threads of each row."""
-        dtype, (source,) = op.type.dtype.widened, op.operands
+        (source,) = op.operands
         rows = self.values[source].grains[0]
-        start = spelling.constant(scalar.reduction_identity(op.kind, dtype), dtype)
-        name = self.define(op.result, (rows, Grain.ONE), start)
-
-        def combine(a: str, b: str) -> str:
-            return spelling.call(scalar.REDUCTIONS[op.kind], [a, b], dtype, dtype)
-
+        name = self.define(op.result, (rows, Grain.ONE), _neutral(op))
         whole, total = (rows, Grain.PER_ELEMENT), f"{name}[i][0]"
         self.lines.append(
-            self.each(whole, f"{total} = {combine(total, self.element(source, whole))};")
+            self.each(whole, f"{total} = {_combined(op, total, self.element(source, whole))};")
         )
         if threads > 1:
-            function = f"[]({dtype.name} a, {dtype.name} b) {{ return {combine('a', 'b')}; }}"
-            place = f"shared_base() + {scratch}"
-            self.lines.append(f"reduce_rows<{stride}, {threads}>({name}, {place}, {function});")
+            self.lines.append(f"reduce_rows<{stride}, {threads}>({name}, {_meeting(op, scratch)});")
         if (rounded := _rounded(total, op)) != total:
             self.lines.append(self.each((rows, Grain.ONE), f"{total} = {rounded};"))
+
+    def scan(self, op: tiled.ScanOp, stride: int, threads: int, scratch: int) -> None:
+        values, totals = (
+            self.define(result, grains, self.element(x, grains))
+            for result, x, grains in zip(op.results, op.operands, (WHOLE, (WHOLE[0], Grain.ONE)))
+        )
+        arguments = f"{values}, {totals}, {_neutral(op)}, {_meeting(op, scratch)}"
+        self.lines.append(f"scan_rows<{stride}, {threads}, {self.axes[1].width}>({arguments});")
+        if needs_rounding(op):
+            self.lines.append(
+                self.each(WHOLE, f"{values}[i][j] = {_rounded(f'{values}[i][j]', op)};")
+            )
 
     def declare_load(self, op: tiled.LoadOp, prefix: str = "") -> str:
         grains, vector = self._access_shape(op)
@@ -275,6 +279,22 @@ class TileCode:
         statement = f"{lookups}{function}({', '.join([pointer, *arguments, *optional])});"
         statement = f"{{ {statement} }}" if lookups else statement
         self.lines.append(self.each(grains, statement, [op.offset, *_sizes(op.guards)]))
+
+
+def _neutral(op: Combining) -> str:
+    dtype = op.type.dtype.widened
+    return spelling.constant(scalar.reduction_identity(op.kind, dtype), dtype)
+
+
+def _combined(op: Combining, a: str, b: str) -> str:
+    dtype = op.type.dtype.widened
+    return spelling.call(scalar.REDUCTIONS[op.kind], [a, b], dtype, dtype)
+
+
+def _meeting(op: Combining, scratch: int) -> str:
+    """The last arguments of `reduce_rows` and `scan_rows`."""
+    kind, total = spelling.register_type(op.type.dtype), _combined(op, "a", "b")
+    return f"shared_base() + {scratch}, []({kind} a, {kind} b) {{ return {total}; }}"
 
 
 def _is_edge(bound: Bound, axis: Axis) -> bool:

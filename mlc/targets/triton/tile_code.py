@@ -6,7 +6,7 @@ from itertools import count
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, graph, indexing, kernel, tiled
+from mlc.dialects import core, expr, graph, indexing, kernel, scalar, tiled
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import format_literal
@@ -94,6 +94,8 @@ class TileCode:
                 case tiled.ReduceOp():
                     total = f"prelude.row_{op.kind}({self.names[op.operands[0]]})"
                     self.define(op.result, _rounded(total, op))
+                case tiled.ScanOp():
+                    self._scan(op)
                 case tiled.RunReduceOp():
                     rows, columns = self.shape(op.result)
                     runs = rows * columns // kernel.RUN
@@ -172,6 +174,14 @@ class TileCode:
             self.lines.append(f'tl.atomic_{atomic}({operands}, sem="relaxed")')
         else:
             self.lines.append(f"tl.store({operands})")
+
+    def _scan(self, op: tiled.ScanOp) -> None:
+        (terms, before), dtype = (self.names[x] for x in op.operands), op.type.dtype.widened
+        terms = f"tl.broadcast_to({terms}, {self.shape(op.result)})"
+        for result, function in zip(op.results, ("running", "row")):
+            operands = [before, f"prelude.{function}_{op.kind}({terms})"]
+            total = spelling.call(scalar.REDUCTIONS[op.kind], operands, dtype, dtype)
+            self.define(result, _rounded(total, op) if result is op.result else total)
 
     def _loop(self, op: tiled.LoopOp) -> None:
         for start, carried, result in zip(op.operands, op.body.args, op.results):

@@ -149,6 +149,8 @@ def _describe(definition: fused.KernelOp) -> str:
                 words.append(op.name.removeprefix("fused."))
             case fused.ReduceOp() | fused.RunReduceOp():
                 words.append(op.kind)
+            case fused.ScanOp():
+                words.append(f"cum{op.kind}")
             case core.MapOp() if op.function not in ("cast", "where"):
                 words.append(op.function)
             case kernel.Access() if op.checks:

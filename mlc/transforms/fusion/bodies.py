@@ -206,6 +206,8 @@ class _Scope:
                 result = self._load(*through_views(op.source, inner), guards, operands, checks)
             case graph.ReduceOp():
                 result = self.add(self.kernel.reduction(operands, element, kind=op.kind))
+            case graph.ScanOp():
+                result = self.add(fused.ScanOp(operands, element, kind=op.kind))
             case core.IndexOp():
                 result = self.add(core.IndexOp((), element, value=indexing.at(op.value, index)))
             case core.WithinOp():

@@ -22,7 +22,7 @@ _MOST_INLINED = 128
 """Limits, in instructions, that keep kernels short whatever the sizes are."""
 
 _ALWAYS_STORED = (
-    graph.ReduceOp,
+    graph.RowOp,
     graph.MatmulOp,
     graph.KeyLoop,
     graph.ScatterOp,

@@ -55,7 +55,8 @@ class Group:
             return not other.anchors and self.columns == other.columns
         anchor = self.anchors[0]
         has_runs = isinstance(anchor.op, graph.MatmulOp) and anchor.domain[-1] % RUN == 0
-        return has_runs and other.columns == RUN
+        scans = any(isinstance(op, graph.ScanOp) for op in other.ops())
+        return has_runs and other.columns == RUN and not scans
 
 
 def group_nodes(nodes: Nodes) -> list[Group]:
@@ -81,7 +82,7 @@ class _Grouper:
                     refusals.append((member, node, reason))
             if isinstance(node.op, graph.MatmulOp):
                 self.join_sibling(node, group)
-            elif isinstance(node.op, graph.ReduceOp | core.MapOp | graph.MaterializeOp):
+            elif isinstance(node.op, graph.RowOp | core.MapOp | graph.MaterializeOp):
                 self.join_readers(node)
         for producer, reader, reason in refusals:
             if self.groups[producer] is not self.groups[reader]:
@@ -90,7 +91,7 @@ class _Grouper:
 
     def start_group(self, node: Node) -> Group:
         op = node.op
-        reduced = op.dims if isinstance(op, graph.ReduceOp) else None
+        reduced = op.dims if isinstance(op, graph.RowOp) else None
         group = Group(
             members=[node],
             position=node.number,
@@ -139,7 +140,7 @@ class _Grouper:
         Reductions do so with each other. A map does with one that computes the same slow function,
         as an activation that backward repeats does with its gradient.
         """
-        is_reduction = isinstance(node.op, graph.ReduceOp)
+        is_reduction = isinstance(node.op, graph.RowOp)
         kinds = [self.groups[node].columns] if is_reduction else self.nodes.slow_values(node)
         for kind, (value, index) in product(kinds, node.reads):
             group = self.groups[node]
@@ -238,7 +239,7 @@ def _to_rows(first: Group, second: Group) -> Size | None:
         return None
     for reduction, other in product(first.members, second.members):
         is_alike = (reduction.domain, reduction.layout) == (other.domain, other.layout)
-        if is_alike and isinstance(reduction.op, graph.ReduceOp):
+        if is_alike and isinstance(reduction.op, graph.RowOp):
             rows, own = (indexing.flatten(node.index, node.domain) for node in (reduction, other))
             inverse = indexing.invert(own, "p", second.size)
             return None if inverse is None else _at(inverse, rows)

@@ -175,14 +175,14 @@ class Nodes:
             if isinstance(op, graph.ScatterOp):
                 self._free_destination(op)
             reads = [Read(op.operands[0], None)]
-        elif isinstance(op, graph.ReduceOp):
+        elif isinstance(op, graph.RowOp):
             domain = type_of(op.operands[0]).shape
         if isinstance(op, graph.KeyLoop):
             reads += [Read(read.value, None) for read in self._reads(op, op.score_shape)]
         elif not isinstance(op, core.ExternOp | graph.MatmulOp):
             reads += self._reads(op, domain)
         node = Node(op, len(self.nodes), domain, reads, layout=self._layout(op, domain))
-        reduced = op.dims if isinstance(op, graph.ReduceOp) else ()
+        reduced = op.dims if isinstance(op, graph.RowOp) else ()
         order = tuple(sorted(node.layout, key=lambda dim: dim in reduced))
         node.index = indexing.unflatten(expr.index("p", expr.product(domain)), domain, order)
         self.nodes.append(node)
@@ -196,7 +196,7 @@ class Nodes:
             elif isinstance(op, graph.ScatterOp):
                 strides = self.places[op.source].strides
             else:
-                strides = _strides(result, order)
+                strides = _strides(result, node.layout if isinstance(op, graph.ScanOp) else order)
             self.places[result] = Place(result, strides)
 
     def _is_needless(self, copy: graph.MaterializeOp) -> bool:

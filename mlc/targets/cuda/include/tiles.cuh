@@ -124,6 +124,18 @@ DEVICE bool checked(bool wanted, i64 index, u64 size) {
   return wanted && u64(index) < size;
 }
 
+// The same for a whole kernel, with one report at its end. No branch then holds up the loads.
+struct LateCheck {
+  bool has_failed = false;
+
+  DEVICE bool operator()(bool wanted, i64 index, u64 size) {
+    has_failed |= wanted & (u64(index) >= size);
+    return wanted & (u64(index) < size);
+  }
+
+  DEVICE ~LateCheck() { if (has_failed) report_bad_index(); }
+};
+
 // Applies `move` to each 32-bit word of a value.
 template <class T, class Move> DEVICE T by_words(T value, Move move) {
   if constexpr (sizeof(T) == 8) {
@@ -136,35 +148,87 @@ template <class T, class Move> DEVICE T by_words(T value, Move move) {
   }
 }
 
-// Combines each of a thread's ROWS values with those of the other threads of its row, and gives
-// all of them the result. The COUNT threads of a row lie STRIDE apart. If they span several warps,
-// they meet in 8 bytes of `scratch` for each row and warp.
-template <int STRIDE, int COUNT, class T, int ROWS, class Combine>
-DEVICE void reduce_rows(T (&values)[ROWS][1], u32 scratch, Combine combine) {
-  constexpr int IN_WARP = STRIDE >= 32 ? 1 : COUNT < 32 / STRIDE ? COUNT : 32 / STRIDE;
-  constexpr int WARPS = COUNT / IN_WARP;
-  UNROLL for (int distance = STRIDE; distance < STRIDE * IN_WARP; distance *= 2) {
-    auto exchange = [&](u32 word, int) INLINE { return shuffle_xor(word, distance); };
-    EACH(ROWS, 1) values[i][0] = combine(values[i][0], by_words(values[i][0], exchange));
+template <class T> DEVICE T exchanged(T value, u32 distance) {
+  return by_words(value, [&](u32 word, int) INLINE { return shuffle_xor(word, distance); });
+}
+
+// The COUNT threads of a row, which lie STRIDE apart. If they span several warps, those meet in 8
+// bytes of `scratch` for each warp and each of a thread's VALUES.
+template <int STRIDE, int COUNT, int VALUES> struct RowThreads {
+  static constexpr int IN_WARP = STRIDE >= 32 ? 1 : COUNT < 32 / STRIDE ? COUNT : 32 / STRIDE;
+  static constexpr int WARPS = COUNT / IN_WARP;
+  u32 scratch;
+
+  DEVICE u32 column() const { return thread_index() / STRIDE % COUNT; }
+
+  // Threads of a warp that hold different rows use different banks.
+  DEVICE u32 slot(int number, int warp) const {
+    u32 thread = thread_index();
+    return scratch + (((thread / (STRIDE * COUNT) * VALUES + number) * WARPS + warp) * STRIDE + thread % STRIDE) * 8;
   }
-  if constexpr (WARPS > 1) {
-    u32 thread = thread_index(), column = thread / STRIDE % COUNT;
-    u32 row = thread / (STRIDE * COUNT) * STRIDE + thread % STRIDE;
-    // Threads of a warp that hold different rows use different banks.
-    auto slot = [&](int i, int warp) INLINE {
-      return scratch + (((row / STRIDE * ROWS + i) * WARPS + warp) * STRIDE + row % STRIDE) * 8;
-    };
-    if (column % IN_WARP == 0) {
-      EACH(ROWS, 1) by_words(values[i][0], [&](u32 word, int half) INLINE {
-        return store_shared(slot(i, column / IN_WARP) + 4 * half, word), word;
+
+  // Shows the other warps this one's `value(0)`, `value(1)`, ...
+  template <class Value> DEVICE void share(Value value) const {
+    if (column() % IN_WARP == 0) {
+      EACH(VALUES, 1) by_words(value(i), [&](u32 word, int half) INLINE {
+        return store_shared(slot(i, column() / IN_WARP) + 4 * half, word), word;
       });
     }
     sync_block();
-    EACH(ROWS, WARPS) {
-      T part = by_words(T(), [&](u32, int half) INLINE { return load_shared(slot(i, j) + 4 * half); });
+  }
+
+  template <class T> DEVICE T shared(int number, int warp) const {
+    return by_words(T(), [&](u32, int half) INLINE { return load_shared(slot(number, warp) + 4 * half); });
+  }
+};
+
+// Combines each of a thread's ROWS values with those of the other threads of its row, and gives
+// all of them the result.
+template <int STRIDE, int COUNT, class T, int ROWS, class Combine>
+DEVICE void reduce_rows(T (&values)[ROWS][1], u32 scratch, Combine combine) {
+  using Row = RowThreads<STRIDE, COUNT, ROWS>;
+  UNROLL for (int distance = STRIDE; distance < STRIDE * Row::IN_WARP; distance *= 2)
+    EACH(ROWS, 1) values[i][0] = combine(values[i][0], exchanged(values[i][0], distance));
+  if constexpr (Row::WARPS > 1) {
+    Row row{scratch};
+    row.share([&](int i) INLINE { return values[i][0]; });
+    EACH(ROWS, Row::WARPS) {
+      T part = row.template shared<T>(i, j);
       values[i][0] = j ? combine(values[i][0], part) : part;
     }
   }
+}
+
+// Turns the values into running totals that go on from `totals`, and moves those past the tile.
+// Along a row, the threads take turns with vectors of WIDTH values.
+template <int STRIDE, int COUNT, int WIDTH, class T, int ROWS, int COLUMNS, class Combine>
+DEVICE void scan_rows(T (&values)[ROWS][COLUMNS], T (&totals)[ROWS][1], T neutral, u32 scratch, Combine combine) {
+  constexpr int VECTORS = COLUMNS / WIDTH;
+  using Row = RowThreads<STRIDE, COUNT, ROWS * VECTORS>;
+  EACH(ROWS, COLUMNS) if (j % WIDTH) values[i][j] = combine(values[i][j - 1], values[i][j]);
+
+  // For each vector, the total of the warp's threads in front, and of all the warp's threads.
+  T before[ROWS][VECTORS], whole[ROWS][VECTORS];
+  EACH(ROWS, VECTORS) before[i][j] = neutral, whole[i][j] = values[i][(j + 1) * WIDTH - 1];
+  UNROLL for (int distance = STRIDE; distance < STRIDE * Row::IN_WARP; distance *= 2) EACH(ROWS, VECTORS) {
+    T other = exchanged(whole[i][j], distance);
+    if (thread_index() & distance) before[i][j] = combine(other, before[i][j]);
+    whole[i][j] = combine(whole[i][j], other);
+  }
+
+  Row row{scratch};
+  if constexpr (Row::WARPS > 1) row.share([&](int n) INLINE { return whole[n / VECTORS][n % VECTORS]; });
+  EACH(ROWS, VECTORS) {
+    // Adding these up apart from `totals` spares a long row many roundings.
+    T earlier = neutral, all = neutral;
+    UNROLL for (int warp = 0; warp < Row::WARPS; ++warp) {
+      if (warp == row.column() / Row::IN_WARP) earlier = all;
+      all = combine(all, Row::WARPS > 1 ? row.template shared<T>(i * VECTORS + j, warp) : whole[i][j]);
+    }
+    before[i][j] = combine(totals[i][0], combine(earlier, before[i][j]));
+    totals[i][0] = combine(totals[i][0], all);
+  }
+  EACH(ROWS, COLUMNS) values[i][j] = combine(before[i][j / WIDTH], values[i][j]);
 }
 
 }  // namespace mlc
