@@ -23,6 +23,7 @@ _PIXELS = (4, 5, 6, 3, 7, 2)
 _MOST_KEPT = 0.6
 _MOST_TAPS = 128
 _WIDEST_WINDOW = 32
+_WIDEST_PART = 16
 _FEWEST_CHANNELS = 8
 
 
@@ -41,8 +42,7 @@ class ShareWindows(ModulePass):
         sizes = core.Sizes(op)
         for old in list(op.ops):
             if isinstance(old, fused.KernelOp) and old.schedule is None:
-                rows = sizes.hint(old.extents["m"])
-                found = (x for x in _ways(old) if rows >= self.fewest * x.pixels)
+                found = (x for x in _ways(old) if sizes.hint(x.parallel) >= self.fewest)
                 if way := next(found, None):
                     Builder(old).add(way.kernel())
                     erase(old)
@@ -56,10 +56,12 @@ def _ways(old: fused.KernelOp) -> Iterator["_Sharing"]:
     if reductions != [fused.ReduceOp] or not is_plain:
         return
     channels = min((n for n in _moduli(ops, "m") if n >= _FEWEST_CHANNELS), default=None)
-    if not channels or not isinstance(taps, int) or taps > _MOST_TAPS:
+    if not channels or not isinstance(taps, int):
         return
     loads = [op for op in ops if isinstance(op, kernel.Load)]
     width = min(_moduli(ops, "n"), default=taps)
+    if taps > _MOST_TAPS and width < taps:  # The window is an image, as in a filter's gradient.
+        width = max(part for part in range(1, _WIDEST_PART + 1) if width % part == 0)
     for pixels in _PIXELS if width <= _WIDEST_WINDOW and taps % width == 0 else ():
         if old.extents["m"] % (channels * pixels) == 0:
             way = _Sharing(old, channels, pixels, width)
@@ -84,6 +86,12 @@ class _Sharing:
         self.build = Builder(self.block)
         self._made: dict[Hashable, Op] = {}
         self._copies: dict[tuple[Op, int, int], Op] = {}
+
+    @property
+    def parallel(self) -> Size:
+        """How many rows there are, or parts of rows if they are long enough to be shared out."""
+        rows, columns = self.extents.values()
+        return rows * (columns if self.old.extents["n"] > _MOST_TAPS else 1)
 
     def position(self, pixel: int, tap: int) -> dict[str, Size]:
         m, n = map(expr.index, self.extents, self.extents.values())

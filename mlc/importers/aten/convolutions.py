@@ -101,8 +101,15 @@ def _filter_gradient(
     along = zip(pixel, identity(shape)[-rank:], *steps[:3])
     places = (i * s + tap * d - p for i, tap, s, p, d in along)
     windows = call.pad(image, (sample, group * channels + channel, *places), shape, 0)
-    right = call.reshape(windows, (groups, depth, channels * expr.product(window)))
     by_channel = call.permute(grad, [1, 0, *range(2, rank + 2)])
+    if outputs == groups and channels == 1:
+        # Sample by sample, so that neighbouring taps can share the loads of whole rows.
+        terms = call.map(
+            "mul", windows, call.reshape(by_channel, (*shape[: rank + 3], *[1] * rank))
+        )
+        sums = call.reduce("sum", terms, range(2, rank + 2))
+        return call.reshape(call.reduce("sum", sums, [1], result.dtype), result.shape)
+    right = call.reshape(windows, (groups, depth, channels * expr.product(window)))
     left = call.reshape(by_channel, (groups, outputs // groups, depth))
     return call.reshape(call.matmul(left, right, result.dtype), result.shape)
 
