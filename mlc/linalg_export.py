@@ -164,6 +164,14 @@ class _Writer:
             case graph.ReduceOp():
                 domain = type_of(op.operands[0]).shape
                 return self.fold(op, op.kind, domain, [_loops(len(domain))], op.dims)
+            case graph.ScanOp():  # Linalg has no scan, so each element reduces its own terms.
+                (dim,), shape = op.dims, op.type.shape
+                *index, term = _loops(len(shape) + 1)
+                counts = [Bound(index[dim] - term, shape[dim])]
+                index[dim] = term
+                return self.fold(
+                    op, op.kind, (*shape, shape[dim]), [tuple(index)], [len(shape)], counts
+                )
             case graph.MatmulOp(patches=None):
                 domain = (*op.type.shape, type_of(op.operands[0]).shape[-1])
                 *batch, m, n, k = _loops(len(domain))
@@ -219,18 +227,28 @@ class _Writer:
         return self.generic(op.type, op.type.shape, reads, lambda *args: body(*args[:-1]))
 
     def fold(
-        self, op: Op, kind: str, domain: Shape, indices: list[Index], reduced: Sequence[int]
+        self,
+        op: Op,
+        kind: str,
+        domain: Shape,
+        indices: list[Index],
+        reduced: Sequence[int],
+        bounds: Sequence[Bound] = (),
     ) -> str:
-        """Reduces the product of the operands, in fp32 or wider."""
+        """Reduces the product of the operands where the bounds hold, in fp32 or wider."""
         wide, dtype = op.type.dtype.widened, op.type.dtype
+        neutral = scalar.reduction_identity(kind, wide)
 
         def body(*args: str) -> str:
             terms = [self.cast(x, type_of(y).dtype, wide) for x, y in zip(args, op.operands)]
             term = self.apply("mul", terms, wide) if terms[1:] else terms[0]
+            if bounds:
+                choices = f"{self.holds(bounds)}, {term}, {self.constant(neutral, wide)}"
+                term = self.let(f"arith.select {choices} : {_element(wide)}")
             return self.apply(scalar.REDUCTIONS[kind], [args[-1], term], wide)
 
         totals, reads = tensor(wide, op.type.shape), list(zip(op.operands, indices))
-        start = self.filled(totals, scalar.reduction_identity(kind, wide))
+        start = self.filled(totals, neutral)
         name = self.generic(totals, domain, reads, body, start, reduced)
         if wide is dtype:
             return name

@@ -112,3 +112,15 @@ def test_it_is_one_kernel(name, device, target):
     }[name]
     assert len(kernels(model, args)) == 1
     check_compiled(model, args, device, target)
+
+
+@pytest.mark.parametrize(("size", "window", "stride"), [(14, 7, 1), (36, 3, 1), (24, 5, 2)])
+def test_the_taps_of_a_depthwise_gradient_share_their_loads(size, window, stride, device, target):
+    def model(grad, x, weight):
+        steps = ([stride] * 2, [window // 2] * 2, [1, 1], False, [0, 0], 8, [False, True, False])
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *steps)[1]
+
+    images = (image(2, 8, n, n, dtype=torch.float32) for n in (size // stride, size))
+    args = *images, image(8, 1, window, window, dtype=torch.float32)
+    assert count(fused.ReduceOp, kernels(model, args, pipeline=SHARING)[0]) > 1
+    check_compiled(model, args, device, target, pipeline=SHARING)

@@ -93,7 +93,7 @@ def test_views_lookups_and_symbolic_sizes_are_written():
     def model(x, rows):
         y = torch.cat([F.pad(x.t(), (1, 2), value=-math.inf).flip(1)[::2], x.t()[:3]], 1)
         image = F.conv1d(x.view(-1, 2, 3), x[:2].view(4, 1, 3), padding=1, groups=2)
-        return y.sigmoid(), x[rows].amax(0), (x > 0).any(1), rows % 3, x.tril()[1:], image
+        return y.sigmoid(), x[rows].amax(0), (x > 0).any(1), rows % 3, x.tril()[1:].cumsum(0), image
 
     sizes = ({0: torch.export.Dim.DYNAMIC}, None)
     program = mlc.lower(model, (randn(5, 6), torch.tensor([3, 0])), dynamic_shapes=sizes)

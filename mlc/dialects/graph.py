@@ -147,6 +147,7 @@ def check_reduction(kind: str, op: Op) -> None:
     if kind not in scalar.REDUCTIONS:
         require(False, unknown_name("reduction", kind, scalar.REDUCTIONS))
     source = type_of(op.operands[0]).dtype
+    require(source.is_float or kind != "logsumexp", "logsumexp needs floats")
     require(source.widened is op.type.dtype.widened, f"cannot accumulate {source.name} so")
 
 

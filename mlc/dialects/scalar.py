@@ -48,10 +48,16 @@ FUNCTIONS = {
     **_table("sinh cosh asinh acosh atanh lgamma", ScalarFunction(1, "float", 30)),
     "copysign": ScalarFunction(2, "float", 1),
     "div": ScalarFunction(2, "float", 10),
-    **_table("atan2 hypot", ScalarFunction(2, "float", 40)),
+    **_table("atan2 hypot logaddexp", ScalarFunction(2, "float", 40)),
 }
 
-REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+REDUCTIONS = {
+    "sum": "add",
+    "prod": "mul",
+    "max": "maximum",
+    "min": "minimum",
+    "logsumexp": "logaddexp",
+}
 """The scalar function with which each kind of reduction combines two values."""
 
 
@@ -65,7 +71,7 @@ def compute_type(function: str, operands: Sequence[DType], result: DType) -> DTy
 
 def reduction_identity(kind: str, dtype: DType) -> float:
     lowest, highest = dtype.extremes
-    return dtype.convert({"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind])
+    return dtype.convert({"sum": 0, "prod": 1, "min": highest}.get(kind, lowest))
 
 
 def philox(seed: Any, counter: Any) -> Any:

@@ -106,7 +106,7 @@ def store(flat: Tensor, addresses: Tensor, values: Tensor, combine: str | None) 
 def reduce(op: graph.Reduction | kernel.RunReduce, terms: Tensor, dims: Sequence[int]) -> Tensor:
     dtype = op.type.dtype
     terms = terms.to(torch_dtype(DType.f64 if dtype is DType.f32 else dtype.widened))
-    function = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}[op.kind]
+    function = getattr(torch, f"a{op.kind}" if op.kind in ("max", "min") else op.kind)
     for dim in dims:
         if terms.size(dim) == 0:
             terms = torch.full_like(
@@ -120,7 +120,9 @@ def scan(op: graph.Reduction, terms: Tensor, dim: int) -> Tensor:
     """The running totals, unrounded."""
     dtype = op.type.dtype.widened
     terms = terms.to(torch_dtype(DType.f64 if dtype.is_float else dtype))
-    totals = getattr(torch, f"cum{op.kind}")(terms, dim)
+    totals = getattr(torch, "logcumsumexp" if op.kind == "logsumexp" else f"cum{op.kind}")(
+        terms, dim
+    )
     return (totals if isinstance(totals, Tensor) else totals.values).to(torch_dtype(dtype))
 
 

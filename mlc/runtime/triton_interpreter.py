@@ -94,6 +94,16 @@ def _reduce_by_halves(reduction: Any, operands: tuple[Any]) -> list[Any]:
     return [value]
 
 
+def _scan_by_doubling(scan: Any, operands: tuple[Any]) -> list[Any]:
+    (value,), axis = operands, scan.axis
+    positions = np.indices(value.handle.data.shape)[axis]
+    for step in range(int(positions.max()).bit_length()):
+        data = value.handle.data
+        totals = scan.combine_fn(_tensor(np.roll(data, 2**step, axis), value.dtype), value)
+        value = _tensor(np.where(positions < 2**step, data, totals.handle.data), value.dtype)
+    return [value]
+
+
 @contextmanager
 def _repaired() -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -135,6 +145,7 @@ def _repaired() -> Iterator[None]:
         (builder, "create_atomic_rmw", dense_atomic),
         (builder, "create_assert", _assert),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
+        (interpreter.ScanOps, "generic_scan", _scan_by_doubling),
         (triton.JITFunction, "__call__", call_interpreted),
         (_gdc, "gdc_wait", lambda: None),
         (_gdc, "gdc_launch_dependents", lambda: None),

@@ -37,6 +37,17 @@ def minimum(a, b):
 
 
 @triton.jit
+def logaddexp(a, b):
+    gap = tl.where(a == b, 0, tl.abs(a - b))  # Equal infinities have no gap.
+    return maximum(a, b) + libdevice.log1p(libdevice.exp(-gap))
+
+
+@triton.jit
+def _add(a, b):
+    return a + b
+
+
+@triton.jit
 def _multiply(a, b):
     return a * b
 
@@ -70,13 +81,23 @@ def row_min(x):
 
 
 @triton.jit
+def row_logsumexp(x):
+    return tl.reduce(x, 1, logaddexp, keep_dims=True)
+
+
+@triton.jit
+def running_logsumexp(x):
+    return tl.associative_scan(x, 1, logaddexp)
+
+
+@triton.jit
 def running_sum(x):
-    return tl.cumsum(_numbers(x), 1).to(x.dtype)
+    return tl.associative_scan(_numbers(x), 1, _add).to(x.dtype)
 
 
 @triton.jit
 def running_prod(x):
-    return tl.cumprod(_numbers(x), 1).to(x.dtype)
+    return tl.associative_scan(_numbers(x), 1, _multiply).to(x.dtype)
 
 
 @triton.jit

@@ -91,7 +91,7 @@ class _Sharing:
     def parallel(self) -> Size:
         """How many rows there are, or parts of rows if they are long enough to be shared out."""
         rows, columns = self.extents.values()
-        return rows * (columns if self.old.extents["n"] > _MOST_TAPS else 1)
+        return rows * (1 if expr.non_negative(_MOST_TAPS - columns * self.width) else columns)
 
     def position(self, pixel: int, tap: int) -> dict[str, Size]:
         m, n = map(expr.index, self.extents, self.extents.values())

@@ -19,8 +19,7 @@ from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.transforms.lookups import gather_early, scatter_directly, scatter_late
 from mlc.transforms.rewriting import attention_like, rewrite, through_views
 
-
-_ON_INDICES: dict[str, Callable[[Size, Size], Size]] = {
+_ON_INDICES: dict[str, Callable[..., Size]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

@@ -209,7 +209,7 @@ def _variance_in_pieces(
 
 
 def _search(op: graph.ReduceOp) -> tuple[graph.ReduceOp, SSAValue, SSAValue] | None:
-    """The extreme, the positions and `none`, if the op is `min(where(is_best, positions, none))`."""
+    """The extreme, `positions` and `none`, if the op is `min(where(is_best, positions, none))`."""
     match map_operands(op.operands[0], "where") if op.kind == "min" else ():
         case [is_best, positions, none] if constant_of(none) == op.type.dtype.extremes[1]:
             tests = zip(map_operands(is_best, "bitwise_or"), ("eq", "ne"))

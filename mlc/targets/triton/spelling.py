@@ -19,7 +19,14 @@ _RENAMED = {
     "round": "libdevice.rint",
 }
 _IN_PRELUDE = {"maximum", "minimum", "floor_divide", "remainder", "fmod", "pow", "sqrt", "div"}
-_IN_PRELUDE |= {"sigmoid", "gelu", "philox", "bitwise_left_shift", "bitwise_right_shift"}
+_IN_PRELUDE |= {
+    "sigmoid",
+    "gelu",
+    "logaddexp",
+    "philox",
+    "bitwise_left_shift",
+    "bitwise_right_shift",
+}
 
 
 def type_name(dtype: DType) -> str:

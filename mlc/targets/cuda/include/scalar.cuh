@@ -56,6 +56,10 @@ template <class T> DEVICE T minimum(T a, T b) {
   else return a < b || a != a ? a : b;
 }
 
+template <class T> DEVICE T logaddexp(T a, T b) {
+  return maximum(a, b) + log1p(exp(a == b ? T(0) : -fabs(a - b)));  // Equal infinities have no gap.
+}
+
 // Elements past the end of a tensor hold 0, so dividing by 0 must not trap.
 template <class T> DEVICE T truncated_remainder(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
