@@ -108,7 +108,7 @@ def _syntax(kind: type[Op]) -> str:
             words.append(f"{name} {name.upper()}")
         else:
             words.append(f"⟨{name} {format_literal(declared.default)}⟩")
-    words.append({0: "", 1: ": T", None: ": T, ..."}[kind.result_count])
+    words.append({0: "", 1: ": T", 2: ": T, T", None: ": T, ..."}[kind.result_count])
     return " ".join(filter(None, [*words, "{...}" * kind.region_count]))
 
 

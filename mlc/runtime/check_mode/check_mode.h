@@ -186,6 +186,7 @@ inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2(x); }
 inline float approximate_tanh(float x) { return __builtin_tanhf(x); }
+inline float approximate_quotient(float a, float b) { return a / b; }
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float max_keeping_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_keeping_nan(float a, float b) { return a < b || a != a ? a : b; }

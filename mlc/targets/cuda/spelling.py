@@ -74,6 +74,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     """The function of `operands`, which have the type `compute`, before any rounding."""
     if function == "where":
         return "{} ? {} : {}".format(*operands)
+    if function == "div" and result.is_half and compute is DType.f32:
+        return "approximate_quotient({}, {})".format(*operands)
     operators = COMPARISONS | BITWISE | (_FLOAT_OPERATORS if compute.is_float else {})
     if function in operators:
         return f" {operators[function]} ".join(operands)

@@ -6,6 +6,7 @@ fused.kernel @lookup(%rows: i64[4], %table: f32[80]) -> (%out: f32[4])
   %row = fused.load %rows[m] : i64
   %entry = fused.load %table[8*i0 + n] with(%row) guards [n < 7] checks [10] : f32
   %top = fused.reduce max %entry : f32
+  %running = fused.scan sum %entry : f32
   fused.store %out[m] = %top
 }
 // CHECK:      fused.kernel @lookup(%rows: i64[4], %table: f32[80]) -> (%out: f32[4])
@@ -13,6 +14,7 @@ fused.kernel @lookup(%rows: i64[4], %table: f32[80]) -> (%out: f32[4])
 // CHECK-NEXT:   %row = fused.load %rows[m] : i64
 // CHECK-NEXT:   %entry = fused.load %table[8*i0 + n] with(%row) guards [n < 7] checks [10] : f32
 // CHECK-NEXT:   %top = fused.reduce max %entry : f32
+// CHECK-NEXT:   %running = fused.scan sum %entry : f32
 // CHECK-NEXT:   fused.store %out[m] = %top
 // CHECK-NEXT: }
 

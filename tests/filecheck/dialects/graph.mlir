@@ -14,6 +14,7 @@ mlc.func @indexing(
   %written = graph.scatter %x[i0, d1] = %picked with(%rows) : f32[s0, 6]
   %joined = graph.concat %x, %picked along 0 : f32[s0 + 3, 6]
   %total = graph.reduce sum %x over [0, 1] : f32[1, 1]
+  %running = graph.scan max %x over [0] : f32[s0, 6]
   %copy = graph.materialize %x : f32[s0, 6] strides [1, s0]
   graph.assign %x = %written
   mlc.return %joined
@@ -28,6 +29,7 @@ mlc.func @indexing(
 // CHECK-NEXT:   %written = graph.scatter %x[i0, d1] = %picked with(%rows) : f32[s0, 6]
 // CHECK-NEXT:   %joined = graph.concat %x, %picked along 0 : f32[s0 + 3, 6]
 // CHECK-NEXT:   %total = graph.reduce sum %x over [0, 1] : f32[1, 1]
+// CHECK-NEXT:   %running = graph.scan max %x over [0] : f32[s0, 6]
 // CHECK-NEXT:   %copy = graph.materialize %x : f32[s0, 6] strides [1, s0]
 // CHECK-NEXT:   graph.assign %x = %written
 // CHECK-NEXT:   mlc.return %joined

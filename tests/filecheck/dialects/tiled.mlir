@@ -10,6 +10,7 @@ tiled.kernel @total(%x: f32[4000]) -> (%out: f32[4])
     mlc.return %next
   }
   %sum = tiled.reduce sum %sums : f32[2, 1]
+  %running, %after = tiled.scan sum %sums after %sum : f32[2, 256], f32[2, 1]
   tiled.store %out[m] = %sum
 }
 // CHECK:      tiled.kernel @total(%x: f32[4000]) -> (%out: f32[4])
@@ -21,6 +22,7 @@ tiled.kernel @total(%x: f32[4000]) -> (%out: f32[4])
 // CHECK-NEXT:     mlc.return %next
 // CHECK-NEXT:   }
 // CHECK-NEXT:   %sum = tiled.reduce sum %sums : f32[2, 1]
+// CHECK-NEXT:   %running, %after = tiled.scan sum %sums after %sum : f32[2, 256], f32[2, 1]
 // CHECK-NEXT:   tiled.store %out[m] = %sum
 // CHECK-NEXT: }
 

@@ -114,6 +114,12 @@ DEVICE float approximate_reciprocal(float x) {
 }
 
 // To a relative 2^-11.
+// Within 2 ulp over the whole range. Quotients with one divisor share most of the work.
+DEVICE float approximate_quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 DEVICE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
