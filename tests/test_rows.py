@@ -132,3 +132,14 @@ def test_scans_compile_for_the_gpu(name, target, tmp_path):
     function, *args = SCANS[name]()
     cubins = mlc.lower(function, args, target=target).build().cubins()
     assert [spilled_bytes(cubin, tmp_path) for cubin in cubins.values()] == [0] * len(cubins)
+
+
+@pytest.mark.parametrize("by_frequency", [False, True])
+def test_a_crowded_table_is_summed_in_copies(by_frequency, device, target):
+    def model(grad, ids):
+        return torch.ops.aten.embedding_dense_backward(grad, ids, 10, 3, by_frequency)
+
+    args = randn(3000, 4), torch.randint(10, [3000])
+    stores = (op for k in kernels(model, args) for op in k.body.ops if isinstance(op, kernel.Store))
+    assert max(op.buffer.type.numel for op in stores if op.combine) == 9 * 10 * 4
+    check_compiled(model, args, device, target)

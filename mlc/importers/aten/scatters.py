@@ -31,6 +31,8 @@ from mlc.importers.aten.views import diagonal_index, folded_back, slice_start, s
 _KINDS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 _FEW_ROWS = 8
 """Atomic sums into so few rows would wait for one another."""
+_TERMS_PER_COPY, _FEWEST_COPIES = 32, 8
+"""So would many terms for each row. They go to several copies of the table, which are added up."""
 
 
 def scattered(
@@ -209,8 +211,14 @@ def embedding_backward(
         if isinstance(rows, int) and rows <= _FEW_ROWS:
             is_own = call.map("eq", call.cast(ids, DType.i64), call.positions((rows, 1, 1), 0))
             return call.reshape(call.reduce("sum", call.where(is_own, terms, 0), [1]), shape)
-        zeros = call.constant(0, type_of(terms).dtype, shape)
-        return scattered(call, zeros, (FIRST, identity(shape_of(terms))[1]), terms, [ids], "sum")
+        (term, column), dtype = identity(shape_of(terms)), type_of(terms).dtype
+        copies = call.hint(count) // max(call.hint(rows), 1) // _TERMS_PER_COPY
+        if copies < _FEWEST_COPIES:
+            zeros = call.constant(0, dtype, shape)
+            return scattered(call, zeros, (FIRST, column), terms, [ids], "sum")
+        zeros = call.constant(0, dtype, (copies, *shape))
+        sums = scattered(call, zeros, (term % copies, FIRST, column), terms, [ids], "sum")
+        return call.reshape(call.reduce("sum", sums, [0]), shape)
 
     if padding != -1:
         grad = call.where(call.map("ne", ids, call.operand(padding, type_of(ids).dtype)), grad, 0)

@@ -113,13 +113,13 @@ DEVICE float approximate_reciprocal(float x) {
   return x;
 }
 
-// To a relative 2^-11.
 // Within 2 ulp over the whole range. Quotients with one divisor share most of the work.
 DEVICE float approximate_quotient(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
+// To a relative 2^-11.
 DEVICE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
