@@ -9,8 +9,9 @@ from torch import randn
 from torch.export import Dim
 
 import mlc
-from mlc.dialects import fused, kernel
+from mlc.dialects import core, fused, kernel
 from mlc.dialects.levels import LEVELS
+from mlc.dialects.work import bytes_moved
 from tests.support import (
     assert_every_level_parses_back,
     bfloat,
@@ -143,3 +144,35 @@ def test_a_crowded_table_is_summed_in_copies(by_frequency, device, target):
     stores = (op for k in kernels(model, args) for op in k.body.ops if isinstance(op, kernel.Store))
     assert max(op.buffer.type.numel for op in stores if op.combine) == 9 * 10 * 4
     check_compiled(model, args, device, target)
+
+
+SHAPES = {
+    "short rows": (lambda x: x.softmax(1), (200_000, 10), half),
+    "shorter rows": (lambda x: x.sum(1), (500_000, 3), torch.float32),
+    "odd rows": (lambda x: x.softmax(1), (10_000, 197), half),
+    "windows": (lambda x: F.avg_pool2d(x, 2), (256, 112, 112), half),
+}
+
+
+def first_kernel(function, shape, dtype):
+    program = mlc.lower(function, [torch.empty(shape, dtype=dtype)], "tiled")
+    return next(iter(kernel.kernels_of(program.module).values())), core.Sizes(program.module)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_block_has_enough_to_do(name):
+    definition, sizes = first_kernel(*SHAPES[name])
+    assert bytes_moved(definition, sizes) / definition.blocks >= 4096
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(lambda x: x.T.contiguous(), (128, 4096)), (lambda x: x.sum(0), (10**5, 5))],
+)
+def test_a_small_input_fills_the_gpu(function, shape):
+    assert first_kernel(function, shape, half)[0].blocks >= 132
+
+
+@pytest.mark.parametrize("shape", [(17_000, 10), (2200, 197), (40, 1001), (600, 9001)])
+def test_short_and_odd_rows_are_like_eager(shape, device):
+    check_compiled(lambda x: x.softmax(1), [randn(shape, dtype=half)], device, "cuda")

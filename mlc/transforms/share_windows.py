@@ -36,7 +36,7 @@ class ShareWindows(ModulePass):
     """
 
     name = "share-windows"
-    fewest: int = 1 << 18
+    fewest: int = 200_000
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         sizes = core.Sizes(op)

@@ -1,4 +1,4 @@
-"""Spreads a reduction with few, long rows over the whole GPU."""
+"""Spreads a reduction or a scan with few, long rows over the whole GPU."""
 
 import math
 from collections.abc import Sequence
@@ -28,15 +28,14 @@ _COLUMNS_PER_BLOCK = 64
 _MOST_HELD = 16384
 """More elements than this do not stay in a block's registers between two reductions."""
 _HELD_PIECE = 4096
-_FEWEST_SCANNED_PIECES = 12
-"""A scan in pieces takes three kernels, and twice the traffic."""
 
 
 @dataclass(frozen=True)
 class SplitReductions(ModulePass):
     """Reduces pieces of each row in one kernel, and the pieces' results in a second.
 
-    The pieces of a softmax or a variance hold both of its reductions, so memory is read once.
+    The pieces of a softmax, a variance or an argmax hold both of its reductions, so memory is read
+    once. A scan is cut likewise.
     """
 
     name = "split-reductions"
@@ -114,13 +113,14 @@ def _split_pair(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -
 
 
 def _split_scan(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSAValue | None:
-    """Scans each piece by itself, and then adds the total of those before it."""
-    if not isinstance(op, graph.ScanOp) or not (plan := _plan(op, sizes, wanted_blocks)):
+    """Scans each piece by itself, and then adds the total of those before it.
+
+    That doubles the traffic, so it takes fewer rows to make it pay than for a reduction.
+    """
+    if not isinstance(op, graph.ScanOp) or not (plan := _plan(op, sizes, wanted_blocks // 3)):
         return None
     (x,), (dim,), piece = op.operands, op.dims, plan.held
     shape, whole = op.type.shape, indexing.identity(op.type.shape)
-    if plan.pieces < _FEWEST_SCANNED_PIECES:
-        return None
     pieced = (*shape[:dim], expr.ceil_div(shape[dim], piece), piece, *shape[dim + 1 :])
     neutral = scalar.reduction_identity(op.kind, op.type.dtype)
 

@@ -9,12 +9,15 @@ from operator import floordiv
 from mlc.dialects import core, expr, fused, tiled
 from mlc.dialects.kernel import Access, Kernel
 from mlc.dialects.op import Op
+from mlc.dialects.work import bytes_moved
 from mlc.targets import KernelSource, analysis
 from mlc.targets.analysis import next_power_of_two
 from mlc.targets.cuda.source import CudaSchedule, KernelFile
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Held, TileCode
 
 _LOAD_REGISTERS = 32
+_BLOCK_BYTES = 4096
+"""Blocks start 1.2 ns apart, so each must move this much to keep memory busy."""
 
 
 @dataclass(frozen=True)
@@ -71,48 +74,80 @@ def schedules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -
 
 
 def _by_rules(kernel: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> RowSchedule:
-    _, rows, columns = analysis.hinted_extents(kernel, sizes)
+    _, rows, _ = analysis.hinted_extents(kernel, sizes)
     is_reduction = kernel.anchor is not None
     along = "m" if is_reduction and analysis.streams_along_rows(kernel, sizes) else "n"
     vector = min(16 // analysis.busiest_dtype(kernel, sizes).size, 8)
     if not is_reduction and rows > 1:
-        return _block_schedule(kernel, sizes, vector)
+        return _block_schedule(kernel, sizes, vector, multiprocessors)
     while vector > 1 and analysis.contiguous_share(kernel, sizes, along, vector) < 0.3:
         vector //= 2
-    is_large = len(kernel.body.ops) > analysis.LARGE_BODY
     if not is_reduction:
-        repeats = 2 if columns >= 4096 * vector * multiprocessors and not is_large else 1
-        repeats *= 4 if vector == 1 and columns >= 1024 * multiprocessors and not is_large else 1
-        return RowSchedule({"m": 1, "n": 128 * vector * repeats}, 1, 128, vector)
-    if along == "m":
-        if _has_unrolled_windows(kernel):
-            return RowSchedule({"m": 128 * vector, "n": 1}, 128, 1, vector, "m")
-        return _column_schedule(rows, columns, vector, multiprocessors, _reads_twice(kernel))
-    vectors = -(-columns // vector)
-    most_repeats = 1 if is_large else 5 if rows >= 16 * multiprocessors else 2
-    if most_repeats == 5 and vector == 8 and columns % 256 == 128 and 128 < columns <= 1152:
-        vector, vectors, most_repeats = 4, columns // 4, 9  # Then no thread of a warp is idle.
-    if vectors <= 32 * most_repeats:
+        return _flat_schedule(kernel, sizes, vector, multiprocessors)
+    if along == "n":
+        return _row_schedule(kernel, sizes, vector, multiprocessors)
+    if _has_unrolled_windows(kernel):
+        return _window_schedule(kernel, sizes, vector, multiprocessors)
+    return _column_schedule(kernel, sizes, vector, multiprocessors)
+
+
+def _flat_schedule(
+    kernel: fused.KernelOp, sizes: core.Sizes, vector: int, multiprocessors: int
+) -> RowSchedule:
+    columns, is_large = sizes.hint(kernel.extents["n"]), _is_large(kernel)
+    repeats = 2 if columns >= 4096 * vector * multiprocessors and not is_large else 1
+    repeats *= 4 if vector == 1 and columns >= 1024 * multiprocessors and not is_large else 1
+    return RowSchedule({"m": 1, "n": 128 * vector * repeats}, 1, 128, vector)
+
+
+def _row_schedule(
+    kernel: fused.KernelOp, sizes: core.Sizes, vector: int, multiprocessors: int
+) -> RowSchedule:
+    """Neighbouring threads share a row, unless it is very short."""
+    _, rows, columns = analysis.hinted_extents(kernel, sizes)
+    size, is_large = analysis.busiest_dtype(kernel, sizes).size, _is_large(kernel)
+    vectors, are_many = -(-columns // vector), rows >= 16 * multiprocessors
+    is_static = not expr.symbols(kernel.extents["n"])
+    # The vectors for each thread: as many as suit one warp, several warps, and the registers.
+    in_warp, in_block, held = (1, 1, 1) if is_large else (5, 4, 9) if are_many else (2, 2, 9)
+    if in_warp == 5 and vector == 8 and columns % 256 == 128 and 128 < columns <= 1152:
+        vector, vectors, in_warp = 4, columns // 4, 9  # Then no thread of a warp is idle.
+    is_narrow, looped = vector * size <= 4 and not is_large, in_block
+    if is_narrow and is_static:
+        in_warp, in_block, held = (16, 16, 16) if are_many else (8, 8, 16)
+    if columns * size <= 32 and vectors <= in_warp and rows >= 128 * multiprocessors and is_static:
+        threads = 1
+    elif vectors <= 32 * in_warp:
         threads = min(next_power_of_two(vectors), 32)
     else:
         limit = 1024 if is_large else 512
-        fitting = (
-            min(-(-vectors // (32 * r)) * 32, limit) for r in range(min(most_repeats, 4), 0, -1)
-        )
+        fitting = (min(-(-vectors // (32 * r)) * 32, limit) for r in range(in_block, 0, -1))
         threads = min(fitting, key=lambda count: -vectors % count * 8 // vectors)
     repeats = -(-vectors // threads)
-    if repeats > (most_repeats if is_large else 9) or expr.symbols(kernel.extents["n"]):
-        repeats = min(repeats, most_repeats, 4)  # The row is walked in a loop.
-        if rows >= 4 * multiprocessors:  # Small blocks hide one another's waits.
-            threads, repeats = min(threads, 256), min(repeats, 2)
+    if repeats > held or not is_static:
+        # The row is walked in a loop. Where there are many, small blocks hide one another's waits.
+        if rows >= 4 * multiprocessors:
+            threads, looped = min(threads, 256), min(looped, 2)
+        repeats = min(repeats, looped * (4 if is_narrow else 1))
     stacked = max(128 // threads, 1) if rows >= 4 * multiprocessors else max(32 // threads, 1)
-    # With less than 16 bytes for each thread, too little is in flight to keep memory busy.
-    held = repeats * vector * analysis.busiest_dtype(kernel, sizes).size
-    deep = (
-        min(-(-16 // held), 4) if rows * threads >= 8192 * multiprocessors and not is_large else 1
-    )
-    tile = {"m": stacked * next_power_of_two(deep), "n": threads * repeats * vector}
+    most_blocks = max(bytes_moved(kernel, sizes) // _BLOCK_BYTES, 10 * multiprocessors)
+    deep = 1 if is_large else min(next_power_of_two(-(-rows // (stacked * most_blocks))), 4)
+    tile = {"m": stacked * deep, "n": threads * repeats * vector}
     return RowSchedule(tile, stacked, threads, vector)
+
+
+def _window_schedule(
+    kernel: fused.KernelOp, sizes: core.Sizes, vector: int, multiprocessors: int
+) -> RowSchedule:
+    """One column at a time. With few rows, threads take narrow vectors and share the columns."""
+    _, rows, columns = analysis.hinted_extents(kernel, sizes)
+    threads_n = next_power_of_two(min(-(-1536 * multiprocessors // rows), columns, 16))
+    threads_m, vector = max(128 // threads_n, 16), vector if threads_n == 1 else min(vector, 2)
+    return RowSchedule({"m": threads_m * vector, "n": threads_n}, threads_m, threads_n, vector, "m")
+
+
+def _is_large(kernel: fused.KernelOp) -> bool:
+    return len(kernel.body.ops) > analysis.LARGE_BODY
 
 
 def _has_unrolled_windows(kernel: fused.KernelOp) -> bool:
@@ -133,36 +168,51 @@ def _reads_twice(kernel: fused.KernelOp) -> bool:
     return any(isinstance(op, fused.ReduceOp) for op in later)
 
 
-def _block_schedule(kernel: fused.KernelOp, sizes: core.Sizes, vector: int) -> RowSchedule:
+def _block_schedule(
+    kernel: fused.KernelOp, sizes: core.Sizes, vector: int, multiprocessors: int
+) -> RowSchedule:
     """For a pointwise kernel with rows: each thread takes a small block."""
+    _, rows, columns = analysis.hinted_extents(kernel, sizes)
     down, across = (
         vector if analysis.contiguous_share(kernel, sizes, name, vector) > 0.1 else 1
         for name in "mn"
     )
-    threads_n = min(
-        8 if across > 1 else 32, next_power_of_two(-(-sizes.hint(kernel.extents["n"]) // across))
-    )
-    tile = {"m": 128 // threads_n * (4 if down == 1 else down), "n": threads_n * across}
+    deep = 4 if down == 1 else down
+    if across > 1 and rows * columns <= 32768 * multiprocessors:  # More threads fill the GPU.
+        down, deep = min(down, 2), 2
+    threads_n = min(8 if across > 1 else 32, next_power_of_two(-(-columns // across)))
+    tile = {"m": 128 // threads_n * deep, "n": threads_n * across}
     return RowSchedule(tile, 128 // threads_n, threads_n, across, vector_across=down)
 
 
 def _column_schedule(
-    rows: int, columns: int, vector: int, multiprocessors: int, reads_twice: bool
+    kernel: fused.KernelOp, sizes: core.Sizes, vector: int, multiprocessors: int
 ) -> RowSchedule:
     """Neighbouring threads take neighbouring rows, and share a row only to fill the GPU."""
-    vectors = -(-rows // vector)
+    _, rows, columns = analysis.hinted_extents(kernel, sizes)
     is_small = columns <= 16 if rows < 32 * multiprocessors else 9 < columns <= 48
     if is_small and rows < 512 * multiprocessors:
         return RowSchedule({"m": 64, "n": columns}, 64, 1, 1, "m")  # All loads start at once.
+    is_held = _reads_twice(kernel) and columns <= 9 * 32  # Few rows in a block then spare a loop.
+    while is_held and vector > 2 and columns > 64 and rows < 4 * vector * multiprocessors:
+        vector //= 2  # Few blocks would each have much to do.
+    vectors = -(-rows // vector)
+    held = 16 if vector * analysis.busiest_dtype(kernel, sizes).size <= 4 else 9
     if columns <= 16 or (vectors >= 512 * multiprocessors and columns <= 64):
         threads_m, threads_n = 128, 1
     else:
-        is_held = reads_twice and columns <= 9 * 32  # Few rows in a block then spare a loop.
-        is_wide = vectors >= 32 * multiprocessors and not is_held
+        is_wide = vectors >= (32 if columns <= 64 else 128) * multiprocessors and not is_held
         threads_m = min(next_power_of_two(vectors), 32 if is_wide else 8)
+        # A block that would loop takes fewer rows, while multiprocessors are idle.
+        while threads_m > max(2, vectors // multiprocessors, 256 * held // columns):
+            threads_m //= 2
         threads_n = max(min(256 // threads_m, next_power_of_two(columns)), 32 // threads_m)
     repeats = -(-columns // threads_n)
-    tile = {"m": threads_m * vector, "n": threads_n * (repeats if repeats <= 9 else 4)}
+    if any(isinstance(op, fused.ScanOp) for op in kernel.body.ops):
+        run = min(next_power_of_two(repeats), 8)  # A thread scans neighbours by itself.
+        tile = {"m": threads_m * vector, "n": threads_n * run}
+        return RowSchedule(tile, threads_m, threads_n, vector, "m", run)
+    tile = {"m": threads_m * vector, "n": threads_n * (repeats if repeats <= held else 4)}
     return RowSchedule(tile, threads_m, threads_n, vector, "m")
 
 
