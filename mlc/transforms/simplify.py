@@ -60,15 +60,8 @@ def simplified(op: Op, build: Builder) -> SSAValue | list[SSAValue] | None:
         case graph.GatherOp():
             return _as_view(op, build) or gather_early(op, build)
         case core.MapOp():
-            for fold in (
-                _cast,
-                _skip_widening,
-                _truncated,
-                _indices,
-                _identities,
-                _reciprocal,
-                _narrow,
-            ):
+            folds = (_cast, _skip_widening, _truncated, _indices, _identities, _reciprocal, _narrow)
+            for fold in folds:
                 if (value := fold(op, build)) is not None:
                     return value
             return scatter_late(op, build)
@@ -137,8 +130,8 @@ def _view(op: graph.ViewOp, build: Builder) -> SSAValue | None:
 def _slice_early(op: graph.ViewOp, build: Builder) -> SSAValue | None:
     """Reduces only the rows that are used, so that their users can join the kernel."""
     shape, producer = op.type.shape, op.source.owner
-    is_slice = expr.non_negative(type_of(op.source).numel - op.type.numel - 1)
-    if not (is_slice and _is_own_reduction(op.source)):
+    unused = type_of(op.source).numel - op.type.numel
+    if not (unused != 0 and expr.non_negative(unused) and _is_own_reduction(op.source)):
         return None
     index = indexing.compose(op.index, identity(shape))
     if isinstance(producer, core.MapOp):
@@ -261,12 +254,11 @@ def _as_fraction(value: SSAValue, index: Index, depth: int = 8) -> tuple[Size, i
         if not (first and second):
             return None
         (a, p), (b, q) = first, second
-        scale = p * q if op.function == "mul" else max(p, q)
-        top = (
-            a * b
-            if op.function == "mul"
-            else _ON_INDICES[op.function](a * scale // p, b * scale // q)
-        )
+        if op.function == "mul":
+            top, scale = a * b, p * q
+        else:
+            scale = max(p, q)
+            top = _ON_INDICES[op.function](a * (scale // p), b * (scale // q))
     else:
         return None
     return (top, scale) if top is not None and _is_below(top, 2**24) and scale < 2**24 else None

@@ -101,8 +101,8 @@ def _split(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSA
 def _split_pair(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -> SSAValue | None:
     if not isinstance(op, graph.ReduceOp):
         return None
-    if search := _search(op):
-        return _search_in_pieces(op, *search, sizes, wanted_blocks, build)
+    if (search := _search(op)) and (plan := _plan(search[0], sizes, wanted_blocks, _MOST_HELD)):
+        return _search_in_pieces(op, *search, _Pieces(op.operands[0], plan.dims, plan.held), build)
     if op.kind != "sum":
         return None
     if (row := _softmax_row(op)) and sizes.hint(type_of(row[0]).shape[-1]) > _MOST_HELD:
@@ -208,40 +208,27 @@ def _variance_in_pieces(
     return pieces.finish(op, build.map("fma", shifts, across, squares), build)
 
 
-def _search(op: graph.ReduceOp) -> tuple[graph.ReduceOp, SSAValue, SSAValue] | None:
-    """The extreme, `positions` and `none`, if the op is `min(where(is_best, positions, none))`."""
+def _search(op: graph.ReduceOp) -> tuple[graph.ReduceOp, SSAValue] | None:
+    """The extreme and the positions, if the op takes the first position that holds it or a NaN."""
     match map_operands(op.operands[0], "where") if op.kind == "min" else ():
         case [is_best, positions, none] if constant_of(none) == op.type.dtype.extremes[1]:
-            tests = zip(map_operands(is_best, "bitwise_or"), ("eq", "ne"))
+            tests = map(map_operands, map_operands(is_best, "bitwise_or"), ("eq", "ne"))
         case _:
             return None
-    match [map_operands(*test) for test in tests]:
+    match list(tests):
         case [[x, SSAValue(owner=graph.ReduceOp(kind="max" | "min", dims=op.dims) as best)], nan]:
-            is_same = {*nan} == {x} == {*best.operands} and type_of(x).shape == type_of(
-                op.operands[0]
-            ).shape
-            return (
-                (best, positions, none)
-                if is_same and best.type.dtype.widened is type_of(x).dtype.widened
-                else None
-            )
+            source, terms = type_of(x), type_of(op.operands[0])
+            is_exact = best.type.dtype in (source.dtype, source.dtype.widened)
+            if is_exact and {*nan, *best.operands} == {x} and source.shape == terms.shape:
+                return best, positions
     return None
 
 
 def _search_in_pieces(
-    op: graph.ReduceOp,
-    best: graph.ReduceOp,
-    positions: SSAValue,
-    none: SSAValue,
-    sizes: core.Sizes,
-    wanted_blocks: int,
-    build: Builder,
-) -> SSAValue | None:
+    op: graph.ReduceOp, best: graph.ReduceOp, positions: SSAValue, pieces: _Pieces, build: Builder
+) -> SSAValue:
     """Each piece finds its own extreme and where it is. Then the pieces are searched."""
-    x, early = best.operands[0], Builder(best)
-    if not (plan := _plan(best, sizes, wanted_blocks, _MOST_HELD)):
-        return None
-    pieces = _Pieces(x, plan.dims, plan.held)
+    x, early, none = best.operands[0], Builder(best), op.type.dtype.extremes[1]
 
     def candidates(values: SSAValue, extreme: SSAValue, places: SSAValue) -> SSAValue:
         tests = build.map("eq", values, extreme), build.map("ne", values, values)
@@ -250,11 +237,10 @@ def _search_in_pieces(
     cut = pieces.cut(x, scalar.reduction_identity(best.kind, type_of(x).dtype), early)
     extremes = pieces.reduce(best.kind, cut, early)
     replace(best, extreme := pieces.finish(best, extremes, early))
-    places = pieces.cut(build.expand(positions, type_of(x).shape), op.type.dtype.extremes[1], build)
+    places = pieces.cut(build.expand(positions, type_of(x).shape), none, build)
     firsts = pieces.reduce("min", candidates(cut, extremes, places), build)
-    return pieces.finish(
-        op, candidates(extremes, build.reshape(extreme, (*op.type.shape, 1)), firsts), build
-    )
+    extreme = build.reshape(extreme, (*op.type.shape, 1))
+    return pieces.finish(op, candidates(extremes, extreme, firsts), build)
 
 
 def _softmax_row(op: graph.ReduceOp) -> tuple[SSAValue, graph.ReduceOp] | None:

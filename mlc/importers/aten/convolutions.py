@@ -102,7 +102,7 @@ def _filter_gradient(
     places = (i * s + tap * d - p for i, tap, s, p, d in along)
     windows = call.pad(image, (sample, group * channels + channel, *places), shape, 0)
     by_channel = call.permute(grad, [1, 0, *range(2, rank + 2)])
-    if outputs == groups and channels == 1:
+    if outputs == groups and channels == 1 and call.hint(depth - batch * expr.product(window)) >= 0:
         # Sample by sample, so that neighbouring taps can share the loads of whole rows.
         terms = call.map(
             "mul", windows, call.reshape(by_channel, (*shape[: rank + 3], *[1] * rank))
