@@ -104,3 +104,19 @@ mlc.func @main(%x: i64[4]) {
   %y = graph.pad %x[d0 - 1] fill nan : i64[6]
   mlc.return %y
 }
+
+// -----
+
+// CHECK: graph.scan: runs along one dimension
+mlc.func @main(%x: f32[4, 6]) {
+  %y = graph.scan sum %x over [0, 1] : f32[4, 6]
+  mlc.return %y
+}
+
+// -----
+
+// CHECK: graph.scan: logsumexp needs floats
+mlc.func @main(%x: i64[4]) {
+  %y = graph.scan logsumexp %x over [0] : i64[4]
+  mlc.return %y
+}
