@@ -135,9 +135,7 @@ def streams_along_rows(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
         for axis in ("m", "n"):
             step = expr.evaluate(op.offset, origin | {axis: 1}) - expr.evaluate(op.offset, origin)
             steps[axis] += count * (abs(step) == 1)
-    # A tie over a few columns is a window's, which is best taken one for each thread.
-    is_short = sizes.hint(definition.extents["n"]) <= 16
-    return steps["m"] > steps["n"] or (is_short and steps["m"] == steps["n"] != 0)
+    return steps["m"] > steps["n"]
 
 
 def next_power_of_two(value: int) -> int:
