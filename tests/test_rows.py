@@ -1,6 +1,7 @@
 """Scans, searches and other row kernels: their results, and the shape of their kernels."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support import (
     bfloat,
     check,
     check_compiled,
+    cuobjdump,
     half,
     on,
     spilled_bytes,
@@ -176,3 +178,10 @@ def test_a_small_input_fills_the_gpu(function, shape):
 @pytest.mark.parametrize("shape", [(17_000, 10), (2200, 197), (40, 1001), (600, 9001)])
 def test_short_and_odd_rows_are_like_eager(shape, device):
     check_compiled(lambda x: x.softmax(1), [randn(shape, dtype=half)], device, "cuda")
+
+
+def test_a_row_kernel_lets_the_next_start_only_after_its_wait(tmp_path):
+    (cubin,) = mlc.lower(torch.neg, [randn(99)]).build().cubins().values()
+    steps = re.findall("ACQBULK|PREEXIT|LDG", cuobjdump(cubin, "-sass", tmp_path))
+    waited = steps.index("ACQBULK")
+    assert steps[waited + 1] == "PREEXIT" and "LDG" not in steps[:waited]

@@ -236,8 +236,7 @@ def emit(file: KernelFile) -> KernelSource:
     code.lines += [
         f"const Index block = {block}, thread = thread_index();",
         f"const Index m0 = {first_row}, {'first_' * kernel.has_loops}n0 = {first_column};",
-        "order.enter();",
-        "order.wait();",
+        "order.start();",
     ]
     if any(isinstance(op, Access) and op.checks for op in kernel.walk()):
         code.lines.append("LateCheck checked;")

@@ -23,6 +23,13 @@ struct Order {
     if (kind == LEADS) allow_next_kernel();
   }
 
+  // Both, for a kernel with small blocks. If it let the next start before its wait, a chain of such
+  // kernels would fill the GPU with waiting blocks, and those would be spread unevenly.
+  DEVICE void start() const {
+    if (kind == FOLLOWS) allow_next_kernel(), forget_cached_memory();
+    else wait_for_previous_kernel(), allow_next_kernel();
+  }
+
   DEVICE void leave() const {
     if (kind == FOLLOWS && block_index() + 1 == block_count() && thread_index() == 0) wait_for_previous_kernel();
   }
