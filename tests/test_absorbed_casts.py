@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 import mlc
 from mlc import pipeline
+from mlc.dialects.core import main_function
 from mlc.dialects.kernel import kernels_of
 from mlc.errors import InvalidIRError
 from mlc.targets import target_of
+from mlc.transforms.absorb_casts import AbsorbCasts
 from tests.support import assert_every_level_parses_back, bfloat, check, half, on
 from tests.test_schedules import distinct_kinds
 
@@ -75,7 +77,7 @@ def written_between(x, weight):
 
 def written_by_the_product(x, weight):
     left = x.repeat(6, 1)[:48, :48]
-    return weight.copy_(left @ weight.to(x.dtype))
+    return weight.copy_((left @ weight.to(x.dtype)).float() + 1)
 
 
 def read_first(x, weight):
@@ -94,9 +96,15 @@ def test_other_uses_of_the_weights_see_the_right_values(model, device):
 
 
 def test_a_matmul_does_not_round_what_it_overwrites():
-    program = mlc.lower(written_by_the_product, arguments(half, (9, 64), (48, 64)), "fused")
-    anchors = [kernel.anchor for kernel in kernels_of(program.module).values() if kernel.anchor]
-    assert [anchor.rounds for anchor in anchors] == [False]
+    def model(x, weight):
+        return (x @ weight.to(x.dtype)).float()
+
+    args, without = arguments(half, (48, 48), (48, 64)), "remove absorb-casts"
+    program = mlc.lower(model, args, "fused", pipeline=without)
+    *_, call, end = main_function(program.module).body.ops
+    call.operands, end.operands = [*call.operands, call.parent.args[1]], []
+    pipeline.run_passes(program.module, [AbsorbCasts()])
+    assert len(kernels_of(program.module)) == 2
 
 
 def test_many_rows_keep_a_cast_of_their_own():
