@@ -145,3 +145,9 @@ def test_fp32_attention_with_huge_scores_has_accurate_gradients(shape):
     inputs = {f"x{n}": Input(shape, "f32", "normal", "dense") for n in range(3)}
     lines = ["v0 = F.scaled_dot_product_attention(x0 * 4096, x1, x2)"]
     Trial(Case(lines, ["v0"], inputs, gradients=True, resized={}, seed=1)).check("passes")
+
+
+def test_the_result_of_an_attention_with_a_learned_bias_may_be_overwritten():
+    inputs = {f"x{n}": Input((2, 3, 4, 4), "f32", "normal", "dense") for n in range(4)}
+    lines = ["v0 = F.scaled_dot_product_attention(x0, x1, x2, x3)", "v0.neg_()"]
+    Trial(Case(lines, ["v0"], inputs, gradients=True, resized={}, seed=1)).check("passes")

@@ -183,7 +183,11 @@ def traced_attention(
     if not _is_regular(q, k, v, enable_gqa) or _needs_vendor(q, k):
         return eager_attention(*args, dropout_p, is_causal, **options)
     scale = 1 / math.sqrt(int(q.size(-1))) if scale is None else scale
-    return _Trained.apply(*args, float(dropout_p), is_causal, float(scale))  # pyright: ignore
+    # Eager saves values of its own for these, so the model may overwrite the result.
+    learns_mask = attn_mask is not None and attn_mask.requires_grad
+    is_unsaved = bool(learns_mask or dropout_p) if q.is_cpu else q.dtype is torch.float64
+    result: Any = _Trained.apply(*args, float(dropout_p), is_causal, float(scale))
+    return result.clone() if is_unsaved else result
 
 
 def _is_regular(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
