@@ -10,6 +10,7 @@ import argparse
 import random
 import re
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, product
@@ -120,7 +121,7 @@ def compare(kind: str, number: int, args: argparse.Namespace, alone: Alone) -> l
     return [statistics.median(times) for times in zip(*rounds)]
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -132,6 +133,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=12, help="processes at a time")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    has_failed = False
     for kind in args.kinds:
         listed = enumerate(cases(kind, args.count, args.seed))
         names = {number: name for number, (name, *_) in listed if re.search(args.only, name)}
@@ -139,6 +141,7 @@ def main() -> None:
         for name, times in zip(names.values(), in_turns(jobs, args.at_once, jobs_each=len(jobs))):
             if isinstance(times, Failure):
                 print(f"{kind:9} {name:40} {times}", flush=True)
+                has_failed = True
                 continue
             mine, theirs, *copy = times
             ratios.append(theirs / mine)
@@ -146,7 +149,8 @@ def main() -> None:
             figures += [f"copy {x:.1f} us" for x in copy]
             print(f"{kind:9} {name:40} {', '.join(figures)}", flush=True)
         print(f"{kind}: geometric mean of {len(ratios)}, {statistics.geometric_mean(ratios):.3f}x")
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
