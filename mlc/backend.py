@@ -27,9 +27,9 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.parts import compile_parts, operators_of
     from mlc.options import Options, parse_options
     from mlc.runtime import caching
+    from mlc.runtime.addresses import Overlaps, placements
     from mlc.runtime.arguments import Signature
     from mlc.runtime.executable import BoxedFunction, Executable, boxed
-    from mlc.runtime.tensors import Overlaps, placements
 
 
 def compile(

@@ -21,7 +21,8 @@ from mlc.dialects.functions import (
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
-from mlc.runtime.tensors import Overlaps, has_strides, loses_elements, restrided
+from mlc.runtime.addresses import Overlaps
+from mlc.runtime.tensors import has_strides, loses_elements, restrided
 
 
 class Signature:

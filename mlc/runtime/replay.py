@@ -1,21 +1,21 @@
 """Runs a list of launches on a GPU: plainly the first time, and from then on as a CUDA graph."""
 
-import operator
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from itertools import compress, count
 from typing import Any, ClassVar
 
 import torch
 
 from mlc.runtime import driver
+from mlc.runtime.addresses import moved
 from mlc.runtime.launches import Buffer, Launch, arena_bytes
 from mlc.runtime.toolchain import Binary
 
 _MOST_VARIANTS = 4
-_FEW_LAUNCHES = 4
+_FEW_LAUNCHES = 8
+"""Patching these takes no longer than finding a better replay."""
 
 
 class Arena:
@@ -59,7 +59,8 @@ class Replays:
 
     def run(self, addresses: list[int]) -> bool:
         replays = self._replays
-        if replays[0].addresses != addresses:
+        latest = replays[0]
+        if latest.addresses != addresses and latest.stale_launches(addresses) > _FEW_LAUNCHES:
             chosen = self._choose(addresses)
             self._replays = replays = [chosen, *(r for r in replays if r is not chosen)]
         return replays[0].run(addresses)
@@ -126,12 +127,11 @@ class Replay:
 
     def stale_launches(self, addresses: list[int]) -> int:
         """About how many would need patching."""
-        moved = compress(count(), map(operator.ne, self.addresses, addresses))
-        return sum(len(self._users.get(position, ())) for position in moved)
+        return sum(len(self._users.get(n, ())) for n in moved(self.addresses, addresses))
 
     def _patch(self, addresses: list[int]) -> bool:
         before = self.addresses or [-1] * len(addresses)
-        changes = [(i, new) for i, (old, new) in enumerate(zip(before, addresses)) if old != new]
+        changes = [(position, addresses[position]) for position in moved(before, addresses)]
         if any(address % 16 for _, address in changes):
             return False
         if self.arena.address != self._arena_address:

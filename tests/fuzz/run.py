@@ -28,6 +28,7 @@ ON_GPU = "cuda=0.7 triton=0.25 compile-cuda=0.25 compile-triton=0.05"
 
 def work(flags, seed, pipe):
     """Tells the parent what it starts, so that a crash or a hang has a reproducer too."""
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable()
@@ -98,10 +99,12 @@ def main():
                     try:
                         kind, content = pipe.recv()
                     except EOFError:
-                        if pipe not in running:
+                        (worker := workers.pop(pipe)).join()
+                        if worker.exitcode > 0 and pipe not in running:
                             sys.exit("a worker failed to start")
-                        workers.pop(pipe).join()
-                        kind, content = "print", running[pipe]
+                        # Eager itself may crash on a line that the generator tries.
+                        counts["workers lost between checks"] += not running.get(pipe)
+                        kind, content = "print", running.get(pipe)
                     running[pipe] = content if kind == "start" else None
                     if kind == "count":
                         counts += content
