@@ -40,3 +40,10 @@ def errors(ours: Any, eager: Any, exact: Any) -> list[tuple[float, float, float]
             allowed = max(2 * reference, FLOOR_IN_ULP * torch.finfo(mine.dtype).eps)
             found.append((relative_error(mine, truth), reference, allowed))
     return found
+
+
+def verdict(found: Sequence[tuple[float, float, float]], is_bound: bool = True) -> str:
+    """The worst of the `errors`, marked OVER if it breaks the contract."""
+    error, reference, allowed = max(found, key=lambda row: row[0] / row[2])
+    holds = not is_bound or all(row[0] <= row[2] for row in found)
+    return f"error {error:.2e}, eager's {reference:.2e}{'' if holds else f', OVER {allowed:.2e}'}"

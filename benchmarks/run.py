@@ -74,9 +74,7 @@ def accuracy_text(workload: Workload, model: Callable[..., Any], is_bound: bool)
         if hasattr(getattr(module, "config", None), "num_local_experts"):
             module.config._experts_implementation = "eager"  # pyright: ignore
     found = accuracy.errors(ours, eager, accuracy.in_float64(workload.model, workload.args))
-    error, reference, allowed = max(found, key=lambda row: row[0] / row[2])
-    holds = not is_bound or all(row[0] <= row[2] for row in found)
-    return f"error {error:.2e}, eager's {reference:.2e}{'' if holds else f', OVER {allowed:.2e}'}"
+    return accuracy.verdict(found, is_bound)
 
 
 def kernel_times(step: Callable[[], object], alone: Alone) -> list[str]:
