@@ -1,7 +1,5 @@
-"""Facts about a kernel that every target needs."""
+"""Facts about a kernel's indices and addresses that every target needs."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
 
@@ -10,10 +8,8 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import expressions
 from mlc.dialects.op import Op
-from mlc.dialects.types import DType, type_of
+from mlc.dialects.types import type_of
 
-LARGE_BODY = 100
-"""With more ops than this, one vector for each thread already fills the registers."""
 _MARGIN = 1 << 20
 """More than a tile can reach past the end of its domain."""
 
@@ -70,7 +66,8 @@ def fits_32_bits(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
         checks = op.checks if isinstance(op, kernel.Access) else ()
         ranges = extents | {f"i{number}": size for number, size in enumerate(checks)}
         indices = {name: expr.index(name, extent) for name, extent in ranges.items()}
-        values += [op.value] if isinstance(op, core.IndexOp) and isinstance(op.value, int) else []
+        if isinstance(op, core.IndexOp) and isinstance(op.value, int):
+            values.append(op.value)
         for found in expressions(tuple(op.literals.values())):
             for part in _parts(found):
                 low, high = expr.limits(expr.substitute(part, indices))
@@ -98,54 +95,6 @@ def _magnitude(value: Size, extents: dict[str, Size]) -> Size:
 def _parts(value: Size) -> list[expr.Expr]:
     operands = (x for atom in expr.atoms(value) for x in (atom.left, atom.right))
     return [x for x in (value, *operands) if isinstance(x, expr.Expr)]
-
-
-def traffic(definition: kernel.Kernel, sizes: core.Sizes) -> list[tuple[kernel.Access, int]]:
-    """Each access, and roughly how many bytes it moves to or from memory."""
-    points = sizes.hint(expr.product(definition.extents.values()))
-    buffers = (
-        (op, type_of(op.buffer)) for op in definition.body.ops if isinstance(op, kernel.Access)
-    )
-    return [(op, min(points, sizes.hint(t.shape[0])) * t.dtype.size) for op, t in buffers]
-
-
-def busiest_dtype(definition: kernel.Kernel, sizes: core.Sizes) -> DType:
-    moved: Counter[DType] = Counter()
-    for op, count in traffic(definition, sizes):
-        moved[type_of(op.buffer).dtype] += count
-    return max(moved, key=moved.__getitem__)
-
-
-def contiguous_share(definition: kernel.Kernel, sizes: core.Sizes, axis: str, width: int) -> float:
-    """The share of the traffic that runs of `width` along `axis` can move in one piece."""
-    moved = Counter[tuple[Pattern, bool]]()
-    for op, count in traffic(definition, sizes):
-        moved[pattern(op.offset, axis, width), bool(op.results)] += count
-    runs = moved[Pattern.CONTIGUOUS, True] + moved[Pattern.CONTIGUOUS, False]
-    # A load can take an unaligned run in words, but a store coalesces only element by element.
-    runs += moved[Pattern.UNALIGNED, True] * (not moved[Pattern.UNALIGNED, False])
-    return runs / max(moved.total(), 1)
-
-
-def streams_along_rows(definition: kernel.Kernel, sizes: core.Sizes) -> bool:
-    """Whether memory is contiguous along `m` rather than `n`, as in a sum over a batch."""
-    steps: Counter[str] = Counter()
-    for op, count in traffic(definition, sizes):
-        origin = dict.fromkeys(expr.symbols(op.offset), 0) | sizes.hints
-        for axis in ("m", "n"):
-            step = expr.evaluate(op.offset, origin | {axis: 1}) - expr.evaluate(op.offset, origin)
-            steps[axis] += count * (abs(step) == 1)
-    return steps["m"] > steps["n"]
-
-
-def next_power_of_two(value: int) -> int:
-    return 1 << max(value - 1, 0).bit_length()
-
-
-def hinted_extents(definition: kernel.Kernel, sizes: core.Sizes) -> tuple[int, int, int]:
-    """The batches, rows and columns that a schedule is chosen for. None is 0."""
-    *batch, rows, columns = (max(sizes.hint(extent), 1) for extent in definition.extents.values())
-    return math.prod(batch), rows, columns
 
 
 def grid_indices(position: str, extents: Mapping[str, Size]) -> dict[str, Size]:

@@ -1,19 +1,37 @@
 """What the two built-in targets have in common: their main loops need Hopper's copy engine."""
 
-from typing import TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from mlc.dialects import graph, kernel
+from mlc.dialects import fused, graph
+from mlc.dialects.kernel import Kernel
+from mlc.dialects.literals import Record
 from mlc.dialects.types import DType, type_of
-from mlc.targets import Target
-
-T = TypeVar("T")
+from mlc.targets import KernelSource, Target
+from mlc.targets.problem import Problem
+from mlc.targets.schedules import TileSchedule
 
 _HOPPER = 90
 _MOST_BATCH_DIMS = 3
 _WIDEST_HEAD = {DType.f16: 256, DType.bf16: 256, DType.f32: 128}
 
 
+class Family(NamedTuple):
+    """How a target handles the kernels that have one kind of anchor."""
+
+    schedules: Callable[[Problem], Sequence[TileSchedule]]
+    emit: Callable[[Any], KernelSource]
+
+
 class HopperTarget(Target):
+    @abstractmethod
+    def family(self, kernel: Kernel) -> Family: ...
+
+    def schedules(self, kernel: fused.KernelOp) -> list[Record]:
+        problem = Problem(kernel, self.sizes, self.config.multiprocessors)
+        return [schedule.record() for schedule in self.family(kernel).schedules(problem)]
+
     def has_kernel(self, op: graph.MatmulOp | graph.ConvolutionOp | graph.KeyLoop) -> bool:
         operands = [type_of(operand) for operand in op.operands[:3]]
         dtype = operands[0].dtype
@@ -27,18 +45,9 @@ class HopperTarget(Target):
             return False
         if isinstance(op, graph.KeyLoop):
             widest, heads = _WIDEST_HEAD.get(dtype, 0), [x.shape[-1] for x in operands]
-            widest *= dtype.is_half or isinstance(op, graph.Attention)
-            widest //= len(op.results) if isinstance(op, graph.Chain) else 1  # In registers.
+            if isinstance(op, graph.Chain):  # Its results share the registers.
+                widest = widest // len(op.results) if dtype.is_half else 0
             return all(isinstance(width, int) and 1 < width <= widest for width in heads)
         if dtype is DType.f32:  # The vendor has the kernels for TF32.
             return not self.config.allow_tf32
         return dtype.is_half or dtype is DType.f8
-
-
-def by_anchor(definition: kernel.Kernel, rows: T, matmul: T, attention: T, chain: T) -> T:
-    """The one of four that handles this kind of kernel."""
-    if isinstance(definition.anchor, kernel.Matmul):
-        return matmul
-    if isinstance(definition.anchor, kernel.Chain):
-        return chain
-    return attention if isinstance(definition.anchor, kernel.Attention) else rows

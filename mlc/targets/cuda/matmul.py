@@ -12,6 +12,7 @@ from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
 from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
 from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
+from mlc.targets.integers import ceil_div
 from mlc.targets.tensor_maps import (
     TensorMap,
     image_map,
@@ -39,6 +40,7 @@ class Operands:
         self.right_transposed = not is_column_major(self.rights[0])
         vector = tensor_cores.store_vector(kernel)
         self.by_lanes = vector == 1
+        """Whether the epilogue gives each thread single columns, and not vectors."""
         self.can_weave = (
             vector == 8
             and not (self.right_transposed or self.is_f32)
@@ -46,7 +48,7 @@ class Operands:
             and len(moving_batch_dims(kernel)) <= 1
         )
         loads = tensor_cores.early_loads(epilogue_of(kernel))
-        self._row_loads = [] if self.by_lanes else tensor_cores.row_loads(loads)  # pyright: ignore
+        self._row_loads = [] if self.by_lanes else tensor_cores.row_loads(loads)
         self._chunk_loads = [
             (op.type.dtype.size, "m" in expr.symbols(op.offset))
             for op in loads
@@ -95,7 +97,7 @@ class MatmulSchedule(CudaSchedule):
 
     @property
     def staging_bytes(self) -> int:
-        return self.consumers * STAGING_BYTES * (self.split == 1 and not self.direct)
+        return self.consumers * STAGING_BYTES if self.split == 1 and not self.direct else 0
 
     @property
     def slabs(self) -> int:
@@ -118,8 +120,8 @@ class MatmulSchedule(CudaSchedule):
         return self.accumulators(operands) + loads + self.rounding_registers(operands)
 
     def rounding_registers(self, operands: Operands) -> int:
-        pieces = -(-operands.groups * self.tile["n"] // (16 * self.consumers))
-        return (4 * pieces + 16) * operands.rounds
+        pieces = ceil_div(operands.groups * self.tile["n"], 16 * self.consumers)
+        return 4 * pieces + 16 if operands.rounds else 0
 
     def fetches_early(self, operands: Operands) -> bool:
         """Whether registers are left to start the epilogue's loads before the main loop."""
@@ -127,11 +129,11 @@ class MatmulSchedule(CudaSchedule):
         return spare >= operands.chunk_registers(self.slabs)
 
     def stage_bytes(self, operands: Operands) -> int:
-        extent = self.tile["m"] + operands.groups * self.tile["n"] * (1 + operands.rounds)
+        extent = self.tile["m"] + operands.groups * self.tile["n"] * (2 if operands.rounds else 1)
         return extent * self.tile["k"] * operands.dtype.size
 
     def shared_bytes(self, operands: Operands) -> int:
-        notes = (8 * operands.groups * self.tile["n"] + BARRIER_BYTES) * operands.is_f32
+        notes = 8 * operands.groups * self.tile["n"] + BARRIER_BYTES if operands.is_f32 else 0
         ring = self.stages * (self.stage_bytes(operands) + BARRIER_BYTES)
         return ring + (self.stages + 1) * notes + self.staging_bytes
 
@@ -143,38 +145,47 @@ class MatmulSchedule(CudaSchedule):
         row_unit, column_unit = 64 * self.sharers, 16
         if operands.right_transposed:  # Its boxes are 128 bytes wide.
             column_unit = 32 if operands.is_f32 else 64
-        is_cooperative = not self.pingpong and self.cluster == 1
-        chunks = (4 * self.sharers * -(-columns // 32) + self.split - 1) * self.slabs
-        sums_fit = chunks * groups * 2048 <= self.stages * self.stage_bytes(operands)
-        may_split = is_cooperative and not self.blocks and sums_fit and self.split <= 8
-        layouts = set(map(is_column_major, operands.rights))
-        return {
-            "the right operands must be laid out alike": len(layouts) == 1,
-            "FP8 operands must be contiguous along the depth": operands.dtype is not DType.f8
-            or not (operands.left_transposed or operands.right_transposed),
+        is_alike = len(set(map(is_column_major, operands.rights))) == 1
+        is_transposed = operands.left_transposed or operands.right_transposed
+        rows_fit = rows % row_unit == 0 and rows <= 256
+        sums_fit = self.accumulators(operands) <= (96 if self.consumers == 3 else 192)
+        cluster_fits = self.cluster <= 2 and self.blocks % self.cluster == 0
+        rules = {
+            "the right operands must be laid out alike": is_alike,
             "there are at most 3 consumers": self.consumers <= 3,
             "pingpong takes 2 consumers": self.consumers == 2 or not self.pingpong,
-            f"tile.m must be a multiple of {row_unit}, up to 256": rows % row_unit == 0
-            and rows <= 256,
+            f"tile.m must be a multiple of {row_unit}, up to 256": rows_fit,
             f"tile.n must be a multiple of {column_unit}": columns % column_unit == 0,
             f"tile.n must be at most {256 // groups}": groups * columns <= 256,
             f"tile.k must be {operands.step_depth}": self.tile["k"] == operands.step_depth,
-            "the accumulators must fit in registers": self.accumulators(operands)
-            <= (96 if self.consumers == 3 else 192),
+            "the accumulators must fit in registers": sums_fit,
             "there must be 2 stages or more": self.stages >= 2,
             "the stages must fit in shared memory": self.shared_bytes(operands) <= SHARED_BYTES,
-            "cluster must be 1 or 2, and divide blocks": self.cluster <= 2
-            and self.blocks % self.cluster == 0,
-            "split needs a block for each tile, and stages that hold its sums": self.split == 1
-            or may_split,
-            "split needs a step for each block": self.split == 1
-            or expr.non_negative(operands.steps - self.split),
-            "direct needs operands that can be woven, whole chunks and no split": not self.direct
-            or (operands.can_weave and columns % 32 == 0 and self.split == 1),
-            "rounding needs rows of whole 16 bytes, and no pingpong": not operands.rounds
-            or not (self.pingpong or operands.width(operands.rights[0]) % 8),
-            "fp32 takes 64 rows for each of 1 or 2 consumers": not operands.is_f32
-            or (not self.pingpong and rows == row_unit <= 128),
+            "cluster must be 1 or 2, and divide blocks": cluster_fits,
+        }
+        if self.split > 1:
+            rules |= self._split_rules(operands)
+        if self.direct:
+            is_woven = operands.can_weave and columns % 32 == 0 and self.split == 1
+            rules["direct needs operands that can be woven, whole chunks and no split"] = is_woven
+        if operands.rounds:
+            can_round = not self.pingpong and operands.width(operands.rights[0]) % 8 == 0
+            rules["rounding needs rows of whole 16 bytes, and no pingpong"] = can_round
+        if operands.is_f32:
+            has_one_slab = not self.pingpong and rows == row_unit and self.consumers <= 2
+            rules["fp32 takes 64 rows for each of 1 or 2 consumers"] = has_one_slab
+        if operands.dtype is DType.f8:
+            rules["FP8 operands must be contiguous along the depth"] = not is_transposed
+        return rules
+
+    def _split_rules(self, operands: Operands) -> dict[str, bool]:
+        has_own_tile = not self.pingpong and self.cluster == 1 and not self.blocks
+        chunks = (4 * self.sharers * ceil_div(self.tile["n"], 32) + self.split - 1) * self.slabs
+        sums_fit = chunks * operands.groups * 2048 <= self.stages * self.stage_bytes(operands)
+        may_split = has_own_tile and sums_fit and self.split <= 8
+        return {
+            "split needs a block for each tile, and stages that hold its sums": may_split,
+            "split needs a step for each block": expr.non_negative(operands.steps - self.split),
         }
 
 
@@ -202,19 +213,19 @@ def emit(file: KernelFile) -> KernelSource:
     if schedule.direct:
         maps[1:] = map(woven, maps[1:])
     code.epilogue(operands.op, schedule.slabs)
-    sizes = ", ".join(map(file.index, (rows, columns, operands.depth)))
+    hooks = ["operand", "Fetches(fetch_rows, fetch)", "finish"]
     if operands.is_f32:
         code.elements(maps)
+        hooks.append("element")
     if operands.op.copies:
         _add_copies(code, operands)
-    hook = ", element" * operands.is_f32 + ", copy" * bool(operands.op.copies)
-    code.lines.append(
-        f"matmul<Schedule>(order, {code.batch_count}, {sizes}, {geometry}, "
-        f"operand, Fetches(fetch_rows, fetch), finish{hook});"
-    )
+        hooks.append("copy")
+    sizes = map(file.index, (rows, columns, operands.depth))
+    arguments = ["order", code.batch_count, *sizes, geometry, *hooks]
+    code.lines.append(f"matmul<Schedule>({', '.join(arguments)});")
 
     threads, registers = tensor_cores.threads_and_registers(
-        schedule.consumers, schedule.live_values(operands), 88 * operands.is_f32
+        schedule.consumers, schedule.live_values(operands), 88 if operands.is_f32 else 0
     )
     constants = {
         "ROWS": tile["m"],
@@ -234,21 +245,18 @@ def emit(file: KernelFile) -> KernelSource:
         **schedule.constants("stages", "consumers", "pingpong", "cluster", "split", "direct"),
         **schedule.constants("rolled", "panel", "backwards", "staging_bytes"),
     }
-    product = Product(
-        operands.dtype.name,
-        operands.groups * tile["n"],
-        operands.left_transposed,
-        operands.right_transposed,
-    )
+    dtype, width = operands.dtype.name, operands.groups * tile["n"]
+    if operands.is_f32:  # The tensor cores multiply pieces of the operands.
+        product = Product("f16", width, from_registers=True)
+    else:
+        product = Product(dtype, width, operands.left_transposed, operands.right_transposed)
     return file.render(
         code.lines,
         maps,
         header="matmul_f32.cuh" if operands.is_f32 else "matmul.cuh",
-        dtype=operands.dtype.name,
+        dtype=dtype,
         schedule=constants,
-        products=[
-            Product("f16", product.width, from_registers=True) if operands.is_f32 else product
-        ],
+        products=[product],
         threads=threads,
         shared_bytes=schedule.shared_bytes(operands),
         cluster=schedule.cluster * schedule.split,
@@ -270,9 +278,5 @@ def _add_operands_by_tap(code: TensorCoreCode, filters: list[TensorMap]) -> None
     """Adds the function `operand` for a convolution, whose right operands go by tap."""
     choice = "".join(f"which == {number} ? &map{number} : " for number in range(len(filters)))
     tap = "0" if filters[0].shape[2] == 1 else "int(tap)"
-    code.lines += [
-        "auto operand = [&](int which, Index tap) INLINE {",
-        f"  return Matrix<3>{{{choice}&map{len(filters)}, {{{tap}}}}};",
-        "};",
-        "",
-    ]
+    matrix = f"Matrix<3>{{{choice}&map{len(filters)}, {{{tap}}}}}"
+    code.add_function("operand", "int which, Index tap", [f"return {matrix};"])

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from mlc.dialects import core, expr, fused, kernel, scalar
+from mlc.dialects import core, expr, kernel, scalar
 from mlc.dialects.types import type_of
-from mlc.targets.analysis import hinted_extents
 from mlc.targets.cuda.matmul import MatmulSchedule, Operands
 from mlc.targets.cuda.source import SHARED_BYTES
 from mlc.targets.cuda.tensor_cores import soft_maximum, store_vector
+from mlc.targets.integers import ceil_div, round_up
+from mlc.targets.problem import Problem
 
 _BYTES_PER_CYCLE = 1950
 _L2_BYTES_PER_CYCLE = 9000
@@ -37,86 +38,107 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4))
 """Blocks that share columns, and blocks that share a sum."""
 
 
-def schedules(
-    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
-) -> list[MatmulSchedule]:
-    model = MatmulModel(definition, sizes, multiprocessors)
+def schedules(problem: Problem) -> list[MatmulSchedule]:
+    model = MatmulModel(problem)
     return sorted(model.candidates(), key=model.cycles)
 
 
 class MatmulModel:
-    def __init__(self, definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int) -> None:
-        self.operands, self.multiprocessors = Operands(definition), multiprocessors
-        self.batches, self.rows, self.columns = hinted_extents(definition, sizes)
+    def __init__(self, problem: Problem) -> None:
+        definition, sizes = problem.kernel, problem.sizes
+        self.operands, self.multiprocessors = Operands(definition), problem.multiprocessors
+        self.batches, self.rows, self.columns = problem.batches, problem.rows, problem.columns
         self.steps = max(sizes.hint(self.operands.steps), 1)
         is_wide = store_vector(definition) == 4 and not self.operands.is_f32
         self.unit = kernel.RUN if definition.reduces_runs or is_wide else 16
         ops = kernel.epilogue_of(definition)
-        work = sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
+        functions = [op.function for op in ops if isinstance(op, core.MapOp)]
+        work = sum(scalar.FUNCTIONS[name].cost for name in functions)
         accesses = [op for op in ops if isinstance(op, kernel.Access)]
         self.epilogue_work = work + 2 * len(accesses) + 2 * self.operands.groups
-        self.epilogue_code = self.epilogue_work - sum(
-            _WAITING.get(op.function, 0) for op in ops if isinstance(op, core.MapOp)
-        )
-        self.draws = any(isinstance(op, core.MapOp) and op.function == "philox" for op in ops)
+        self.epilogue_code = self.epilogue_work - sum(_WAITING.get(name, 0) for name in functions)
+        self.draws = "philox" in functions
         streams = [op for op in accesses if {"m", "n"} <= expr.symbols(op.offset)]
         self.streamed_bytes = sum(type_of(op.buffer).dtype.size for op in streams)
         buffers = map(type_of, definition.body.args)
         self.bytes = sum(sizes.hint(buffer.numel) * buffer.dtype.size for buffer in buffers)
 
     def tiles(self, schedule: MatmulSchedule) -> int:
-        down = -(-self.rows // (schedule.tile["m"] * schedule.cluster)) * schedule.cluster
-        return self.batches * down * -(-self.columns // schedule.tile["n"])
+        down = round_up(ceil_div(self.rows, schedule.tile["m"]), schedule.cluster)
+        return self.batches * down * ceil_div(self.columns, schedule.tile["n"])
 
     def waves(self, schedule: MatmulSchedule) -> int:
         # A cluster takes pairs of multiprocessors from one group, so large ones leave some idle.
         usable = self.multiprocessors if schedule.split <= 2 else self.multiprocessors * 6 // 7
-        return -(
-            -self.tiles(schedule) // max(usable // (schedule.split + (schedule.split == 3)), 1)
-        )
+        for_each_tile = 4 if schedule.split == 3 else schedule.split
+        return ceil_div(self.tiles(schedule), max(usable // for_each_tile, 1))
 
     def candidates(self) -> Iterator[MatmulSchedule]:
+        for shape in self.shapes():
+            if not self.is_worthwhile(shape):
+                continue
+            schedule = replace(shape, stages=self.stages(shape), rolled=self.rolls(shape))
+            fits = schedule.stages >= 3 and self.fits_registers(schedule)
+            if fits and all(schedule.rules_for(self.operands).values()):
+                yield schedule
+
+    def shapes(self) -> Iterator[MatmulSchedule]:
+        """Schedules that have no stages yet."""
         operands = self.operands
         widths = range(self.unit, min(256 // operands.groups, self.columns + 63) + 1, self.unit)
+        column_bytes = operands.groups * self.steps * operands.step_depth * operands.dtype.size
         for (rows, consumers, pingpong), columns, (cluster, split) in product(
             _TEAMS, widths, _CLUSTERS
         ):
             if rows * cluster >= 2 * max(self.rows, 64) or (cluster > 1 and operands.is_f32):
                 continue
-            tile = {"m": rows, "n": columns, "k": operands.step_depth}
-            column_bytes = operands.groups * self.steps * tile["k"] * operands.dtype.size
-            panel = min(
-                max(_L2_PANEL_BYTES // (columns * column_bytes), 8),
-                -(-self.columns // columns),
-            )
-            blocks = max(self.multiprocessors // cluster, 1) * cluster * (split == 1)
+            tiles_in_l2 = max(_L2_PANEL_BYTES // (columns * column_bytes), 8)
             # Weaving slows each step a little, and shortens the epilogue.
-            pays = pingpong or (consumers < 3 and self.steps <= 32) or operands.rounds
-            direct = pays and operands.can_weave and columns % 32 == 0 and split == 1
-            schedule = MatmulSchedule(
-                tile, 0, consumers, panel, blocks, pingpong, cluster, split, direct
+            weaving_pays = pingpong or (consumers < 3 and self.steps <= 32) or operands.rounds
+            yield MatmulSchedule(
+                {"m": rows, "n": columns, "k": operands.step_depth},
+                stages=0,
+                consumers=consumers,
+                panel=min(tiles_in_l2, ceil_div(self.columns, columns)),
+                blocks=max(self.multiprocessors // cluster, 1) * cluster if split == 1 else 0,
+                pingpong=pingpong,
+                cluster=cluster,
+                split=split,
+                direct=weaving_pays and operands.can_weave and columns % 32 == 0 and split == 1,
             )
-            is_one_wave = self.waves(schedule) == 1
-            is_long = self.steps >= 8 * split and self.waves(schedule) <= 8
-            if (is_one_wave and pingpong) or (split > 1 and not (is_one_wave or is_long)):
-                continue
-            fixed, one = (replace(schedule, stages=n).shared_bytes(operands) for n in (0, 1))
-            stages = (SHARED_BYTES - fixed) // (one - fixed)
-            stages = min(
-                stages, _MOST_STAGES, max(-(-self.steps // split), 4) if is_one_wave else stages
-            )
-            schedule = replace(schedule, stages=stages)
-            # A loop keeps all the sums to its end, beside a copy of one chunk.
-            live = schedule.live_values(operands) + 32 * schedule.slabs * operands.groups
-            has_room = operands.is_f32 or live <= (104 if consumers == 3 else 176)
-            is_long = self.unrolled_code(schedule) * (1 + operands.is_f32) > _MOST_CODE
-            schedule = replace(schedule, rolled=has_room and is_long)
-            weight = 3 if self.draws else min(max(self.epilogue_work - 40, 0) // 8, 3)
-            temporaries = 8 * schedule.slabs * weight
-            registers = (schedule.live_values(operands) + temporaries) * (not operands.is_f32)
-            fits = registers <= {1: 228, 2: 224, 3: 140}[consumers] or (rows, columns) <= (64, 64)
-            if stages >= 3 and fits and all(schedule.rules_for(operands).values()):
-                yield schedule
+
+    def is_worthwhile(self, shape: MatmulSchedule) -> bool:
+        """Pingpong needs a second tile. A split needs few tiles, or a long sum."""
+        waves = self.waves(shape)
+        if waves == 1:
+            return not shape.pingpong
+        return shape.split == 1 or (self.steps >= 8 * shape.split and waves <= 8)
+
+    def stages(self, shape: MatmulSchedule) -> int:
+        """As many as shared memory holds, and a block can use."""
+        fixed = shape.shared_bytes(self.operands)
+        each = replace(shape, stages=1).shared_bytes(self.operands) - fixed
+        stages = min((SHARED_BYTES - fixed) // each, _MOST_STAGES)
+        if self.waves(shape) == 1:
+            return min(stages, max(ceil_div(self.steps, shape.split), 4))
+        return stages
+
+    def rolls(self, shape: MatmulSchedule) -> bool:
+        """Whether the epilogue is too long to unroll, and registers are left for a loop."""
+        if self.operands.is_f32:
+            return 2 * self.unrolled_code(shape) > _MOST_CODE
+        # A loop keeps all the sums to its end, beside a copy of one chunk.
+        live = shape.live_values(self.operands) + 32 * shape.slabs * self.operands.groups
+        has_room = live <= (104 if shape.consumers == 3 else 176)
+        return has_room and self.unrolled_code(shape) > _MOST_CODE
+
+    def fits_registers(self, schedule: MatmulSchedule) -> bool:
+        """With the epilogue's temporaries. The smallest tiles must remain in any case."""
+        if self.operands.is_f32 or (schedule.tile["m"] == 64 and schedule.tile["n"] <= 64):
+            return True
+        weight = 3 if self.draws else min(max(self.epilogue_work - 40, 0) // 8, 3)
+        registers = schedule.live_values(self.operands) + 8 * schedule.slabs * weight
+        return registers <= {1: 228, 2: 224, 3: 140}[schedule.consumers]
 
     def step_cycles(self, schedule: MatmulSchedule) -> float:
         """One step of the main loop: the slowest of the tensor cores and the memory system."""
@@ -124,7 +146,8 @@ class MatmulModel:
         rows, width = schedule.tile["m"], operands.groups * schedule.tile["n"]
         multiply, loaded = rows * width / 33, width / schedule.cluster
         if operands.is_f32:  # The instructions that split the operands and add up the steps.
-            multiply = 150 + 6 * width + (550 + 5 * width) * schedule.consumers + 290 * (width > 48)
+            multiply = 150 + 6 * width + (550 + 5 * width) * schedule.consumers
+            multiply += 290 if width > 48 else 0
         if operands.rounds:  # Shared memory takes in and gives out 128 bytes in a cycle.
             multiply, loaded = rows * (2 + width / 64) + 5 * width + 150, 2 * loaded
         active = self.tiles(schedule) * schedule.split / self.waves(schedule)
@@ -135,44 +158,48 @@ class MatmulModel:
         from_memory = loaded * row_bytes * active / 4400 * min(2000 / self.rows, 1)
         # Small ones lie in few of the L2 cache's banks, for which all blocks then queue.
         queueing = 11 * loaded * active / (self.batches * all_columns * self.steps)
-        copies = 130 * (1 + operands.groups) * (self.rows < 64)  # Each takes this long to start.
+        # Each copy takes this long to start.
+        copies = 130 * (1 + operands.groups) if self.rows < 64 else 0
         latency = 1030 / (schedule.stages - 1)
         step = soft_maximum(multiply, from_l2, from_memory, queueing, latency, 135, copies)
-        if (
-            self.batches * self.rows * all_columns * self.steps
-            > _POWER_LIMITED * self.multiprocessors
-        ):
+        work = self.batches * self.rows * all_columns * self.steps
+        if work > _POWER_LIMITED * self.multiprocessors:
             step += 0.72 * rows + 0.7 * loaded  # Loads cost power.
-        step *= 1.12 if schedule.stages < 4 and not operands.is_f32 else 1
+        if schedule.stages < 4 and not operands.is_f32:
+            step *= 1.12
         # Sharing narrow right operands saves little, and ties two blocks together.
         return step * (1 + (schedule.cluster - 1) * 130 / (all_columns + 520))
 
     def unrolled_code(self, schedule: MatmulSchedule) -> float:
         """The epilogue's instructions."""
-        elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
-        return self.epilogue_code * elements / (128 * schedule.sharers)
+        return self.epilogue_code * _finished_elements(schedule) / (128 * schedule.sharers)
 
     def epilogue_cycles(self, schedule: MatmulSchedule) -> float:
-        elements = schedule.tile["m"] * -(-schedule.tile["n"] // 32) * 32 / schedule.split
         # Unrolled, a heavy epilogue on a large tile outgrows the instruction cache.
         code = 0 if schedule.rolled else self.unrolled_code(schedule)
-        each = (
-            self.epilogue_work / 230 * max(code / 6000, 1) ** 2
-            + self.streamed_bytes / 31
-            + 0.65 * self.operands.by_lanes
-        )
-        return 340 + elements * each
+        each = self.epilogue_work / 230 * max(code / 6000, 1) ** 2 + self.streamed_bytes / 31
+        if self.operands.by_lanes:
+            each += 0.65
+        return 340 + _finished_elements(schedule) * each
 
     def cycles(self, schedule: MatmulSchedule) -> float:
-        loop = -(-self.steps // schedule.split) * self.step_cycles(schedule)
-        epilogue = self.epilogue_cycles(schedule)
-        overlapped = soft_maximum(loop + 0.39 * epilogue, (loop + epilogue) / 2)
-        later_tiles = (self.waves(schedule) - 1) * (
-            overlapped if schedule.pingpong else 1.05 * (loop + epilogue)
-        )
-        sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
-        exchange = (1560 + 0.23 * sums) * (schedule.split > 1)
-        later_tiles *= 1.025 if schedule.tile["n"] % 32 else 1  # Its stores straddle cache lines.
-        # Blocks that split a sum are not persistent, so each wave starts anew.
-        exchange += (self.waves(schedule) - 1) * (exchange + 3000) * (schedule.split > 1)
+        loop = ceil_div(self.steps, schedule.split) * self.step_cycles(schedule)
+        epilogue, later_waves = self.epilogue_cycles(schedule), self.waves(schedule) - 1
+        if schedule.pingpong:  # One consumer's epilogue overlaps the other's main loop.
+            later_tiles = later_waves * soft_maximum(loop + 0.39 * epilogue, (loop + epilogue) / 2)
+        else:
+            later_tiles = later_waves * (1.05 * (loop + epilogue))
+        if schedule.tile["n"] % 32:  # Its stores straddle cache lines.
+            later_tiles *= 1.025
+        exchange = 0
+        if schedule.split > 1:
+            sums = schedule.tile["m"] * schedule.tile["n"] * self.operands.groups
+            exchange = 1560 + 0.23 * sums
+            # Blocks that split a sum are not persistent, so each wave starts anew.
+            exchange += later_waves * (exchange + 3000)
         return soft_maximum(loop + later_tiles, self.bytes / _BYTES_PER_CYCLE) + epilogue + exchange
+
+
+def _finished_elements(schedule: MatmulSchedule) -> float:
+    """Those of a tile that one block's epilogue handles, in whole chunks."""
+    return schedule.tile["m"] * round_up(schedule.tile["n"], 32) / schedule.split

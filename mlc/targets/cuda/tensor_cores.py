@@ -7,29 +7,14 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import expr, graph, tiled
-from mlc.dialects.kernel import (
-    Attention,
-    Kernel,
-    Load,
-    Matmul,
-    Store,
-    epilogue_of,
-    main_loop,
-    needed_ops,
-)
+from mlc.dialects import expr
+from mlc.dialects.kernel import Attention, Kernel, Load, Matmul, Store, epilogue_of, needed_ops
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, pattern
-from mlc.targets.cuda.source import CudaSchedule, KernelFile
+from mlc.targets.cuda.source import KernelFile
 from mlc.targets.cuda.tile_code import WHOLE, Axis, Grain, Held, TileCode
-from mlc.targets.tensor_maps import (
-    TensorMap,
-    batch_coordinates,
-    is_column_major,
-    moving_batch_dims,
-    tensor_map,
-)
+from mlc.targets.tensor_maps import TensorMap, batch_coordinates, moving_batch_dims, tensor_map
 
 STAGING_BYTES = 8192
 """For each consumer, to rearrange its accumulators."""
@@ -48,24 +33,6 @@ class Product(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KeyLoopSchedule(CudaSchedule):
-    """For attention and chains, where each consumer has 64 rows of a tile."""
-
-    stages: int
-    """Slots in the ring that keys and values share."""
-    blocks: int
-
-    @property
-    def consumers(self) -> int:
-        return self.tile["m"] // 64
-
-
-def has_contiguous_rows(kernel: Kernel) -> bool:
-    """Whether all the operands of an attention or a chain do."""
-    return not any(map(is_column_major, main_loop(kernel, graph.KeyLoop).operands))
-
-
-@dataclass(frozen=True)
 class _SlabAxis(Axis):
     """After each `per_slab` rows, a thread's next ones are 64 further on."""
 
@@ -74,9 +41,8 @@ class _SlabAxis(Axis):
     def position(self, counter: str, grain: Grain) -> str:
         if grain is Grain.ONE or self.vectors == self.per_slab:
             return super().position(counter, grain)
-        return (
-            f"m0 + {counter} % {self.per_slab} * {self.stride} + {counter} / {self.per_slab} * 64"
-        )
+        row, slab = f"{counter} % {self.per_slab}", f"{counter} / {self.per_slab}"
+        return f"m0 + {row} * {self.stride} + {slab} * 64"
 
 
 class TensorCoreCode:
@@ -92,30 +58,28 @@ class TensorCoreCode:
         """Adds the function `operand`, which gives the matrices of one batch."""
         dims = moving_batch_dims(self.file.kernel)
         maps = [tensor_map(window, dims, rows) for window, rows in zip(windows, box_rows)]
-        self.lines += [
-            "auto operand = [&](int which, Index batch) INLINE {",
-            *self._batch_indices(),
-        ]
+        matrices = []
         for number, held in enumerate(maps):
             places = map(self.file.index, batch_coordinates(self.file.kernel, held))
             batch = ", ".join(f"int({place})" for place in places)
-            matrix = f"Matrix<{len(held.shape)}>{{&map{number}, {{{batch}}}}}"
-            test = f"if (which == {number}) " if number + 1 < len(maps) else ""
-            self.lines.append(f"  {test}return {matrix};")
-        self.lines += ["};", ""]
+            matrices.append(f"Matrix<{len(held.shape)}>{{&map{number}, {{{batch}}}}}")
+        body = [*self._batch_indices(), *_return_which(matrices)]
+        self.add_function("operand", "int which, Index batch", body)
         return maps
 
     def elements(self, maps: Sequence[TensorMap]) -> None:
         """Adds the function `element`, which reads what the copy engine would."""
-        self.lines.append("auto element = [&](int which, Coordinates c) INLINE {")
-        for number, held in enumerate(maps):
+        index, loads = self.file.index, []
+        for held in maps:
             places = [f"u32(c.at[{dim}])" for dim in range(len(held.shape))]
-            steps = (f"{x} * i64({self.file.index(s)})" for x, s in zip(places, held.strides))
-            inside = (f"{x} < {self.file.index.operand(n)}" for x, n in zip(places, held.shape))
-            address = " + ".join([f"in{held.buffer}", self.file.index.operand(held.offset), *steps])
-            test = f"if (which == {number}) " if number + 1 < len(maps) else ""
-            self.lines.append(f"  {test}return load_or_zero({address}, {' && '.join(inside)});")
-        self.lines += ["};", ""]
+            steps = (f"{x} * i64({index(stride)})" for x, stride in zip(places, held.strides))
+            inside = (f"{x} < {index.operand(size)}" for x, size in zip(places, held.shape))
+            address = " + ".join([f"in{held.buffer}", index.operand(held.offset), *steps])
+            loads.append(f"load_or_zero({address}, {' && '.join(inside)})")
+        self.add_function("element", "int which, Coordinates c", _return_which(loads))
+
+    def add_function(self, name: str, parameters: str, body: Sequence[str]) -> None:
+        self.lines += [_opening(name, parameters), *(f"  {line}" for line in body), "};", ""]
 
     def epilogue(self, anchor: Op, slabs: int = 1) -> None:
         """Adds `fetch` and `finish`, for a thread's share of 32 columns of each slab."""
@@ -137,10 +101,6 @@ class TensorCoreCode:
                 code.values[result] = Held(f"statistics[{number}]", (Grain.PER_ELEMENT, Grain.ONE))
         self.hooks(code, ops, "fetch", {"finish": {}}, more)
 
-    def score_code(self, keys: int) -> TileCode:
-        """For a region, on a thread's two rows and its pairs of keys."""
-        return self.file.code(Axis("m", 2, 1, 8), Axis("k", keys // 8, 2, 8))
-
     def hooks(
         self,
         code: TileCode,
@@ -158,11 +118,8 @@ class TensorCoreCode:
         for name, results in functions.items():
             with self._function(code, name, f"{corner}, auto& fetched, auto& values{more}"):
                 code.add(op for op in needed_ops(ops, results.values()) if op not in early)
-                # All are read before any is written, because a value may be one of the places.
-                values = ", ".join(f"float({code.element(x, WHOLE)})" for x in results.values())
-                writes = " ".join(f"{place}[i][j] = found[{n}];" for n, place in enumerate(results))
-                statement = f"{{ float found[] = {{{values}}}; {writes} }}"
-                code.lines += [code.each(WHOLE, statement)] * bool(results)
+                if results:
+                    code.lines.append(code.each(WHOLE, _assignment(code, results)))
         self.lines += [*code.lines, ""]
 
     def row_values(self, name: str, ops: list[Op], results: Sequence[SSAValue]) -> None:
@@ -176,7 +133,7 @@ class TensorCoreCode:
         self.lines += [*code.lines, ""]
 
     def _fetch(
-        self, code: TileCode, loads: list[tiled.LoadOp], name: str, parameters: str, holder: str
+        self, code: TileCode, loads: list[Load], name: str, parameters: str, holder: str
     ) -> None:
         with self._function(code, name, parameters):
             fields = "".join(f" {code.declare_load(op, holder + '.')};" for op in loads)
@@ -187,29 +144,46 @@ class TensorCoreCode:
 
     @contextmanager
     def _function(self, code: TileCode, name: str, parameters: str) -> Iterator[None]:
-        with code.block(f"auto {name} = [&]({parameters}) INLINE {{", "};"):
-            code.lines += [line.strip() for line in self._batch_indices()]
+        with code.block(_opening(name, parameters), "};"):
+            code.lines += self._batch_indices()
             yield
 
     def _batch_indices(self) -> list[str]:
         parts = self.file.split("batch", self.batch)
         assignments = ", ".join(f"{name} = {value}" for name, value in parts.items())
-        return [f"  const Index {assignments};"] if parts else []
+        return [f"const Index {assignments};"] if parts else []
 
 
-def early_loads(ops: list[Op]) -> list[tiled.LoadOp]:
-    return [op for op in ops if isinstance(op, Load) and not op.checks]  # pyright: ignore
+def _opening(name: str, parameters: str) -> str:
+    return f"auto {name} = [&]({parameters}) INLINE {{"
 
 
-def row_loads(ops: list[Op]) -> list[tiled.LoadOp]:
+def _return_which(values: Sequence[str]) -> list[str]:
+    *others, last = values
+    tests = [f"if (which == {number}) return {value};" for number, value in enumerate(others)]
+    return [*tests, f"return {last};"]
+
+
+def _assignment(code: TileCode, results: dict[str, SSAValue]) -> str:
+    """All are read before any is written, because a value may be one of the places."""
+    values = ", ".join(f"float({code.element(x, WHOLE)})" for x in results.values())
+    writes = " ".join(f"{place}[i][j] = found[{n}];" for n, place in enumerate(results))
+    return f"{{ float found[] = {{{values}}}; {writes} }}"
+
+
+def early_loads(ops: Sequence[Op]) -> list[Load]:
+    """The loads whose addresses depend on no other op, so that they can start at any time."""
+    return [op for op in ops if isinstance(op, Load) and not op.checks]
+
+
+def row_loads(ops: Sequence[Op]) -> list[Load]:
     """The loads that give the same for every column."""
 
-    def names(op: Load) -> set[str]:
-        return {
-            n for size in (op.offset, *(b.value for b in op.guards)) for n in expr.symbols(size)
-        }
+    def varies(op: Load) -> bool:
+        sizes = [op.offset, *(guard.value for guard in op.guards)]
+        return any("n" in expr.symbols(size) for size in sizes)
 
-    return [op for op in early_loads(ops) if "n" not in names(op)]
+    return [op for op in early_loads(ops) if not varies(op)]
 
 
 def store_vector(kernel: Kernel, has_whole_chunks: bool = True) -> int:

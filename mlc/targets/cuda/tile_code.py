@@ -204,7 +204,7 @@ class TileCode:
                 self.each(WHOLE, f"{values}[i][j] = {_rounded(f'{values}[i][j]', op)};")
             )
 
-    def declare_load(self, op: tiled.LoadOp, prefix: str = "") -> str:
+    def declare_load(self, op: kernel.Load, prefix: str = "") -> str:
         grains, vector = self._access_shape(op)
         name, held = self.new_name(), list(grains)
         if vector is not None:
@@ -214,7 +214,7 @@ class TileCode:
         )
         return "{} {}[{}][{}]".format(self._packed_type(op, vector), name, *self.extents(grains))
 
-    def load(self, op: tiled.LoadOp) -> None:
+    def load(self, op: kernel.Load) -> None:
         vector = self._access_shape(op)[1]
         is_unaligned = vector is not None and self._pattern(op, vector) is Pattern.UNALIGNED
         function = "template load<false>" if is_unaligned else "load"

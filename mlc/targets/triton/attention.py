@@ -1,32 +1,28 @@
 """Flash attention."""
 
-import math
-
-from mlc.dialects import core, fused, kernel
+from mlc.dialects import kernel
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
+from mlc.targets.problem import Problem
 from mlc.targets.triton.key_loop import KeyLoopCode, padded_width
 from mlc.targets.triton.schedule import TritonSchedule
 from mlc.targets.triton.tile_code import TileCode
 
 
-def schedules(
-    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
-) -> list[TritonSchedule]:
-    attention = kernel.main_loop(definition, kernel.Attention)
-    *batch, queries, _ = map(sizes.hint, definition.extents.values())
+def schedules(problem: Problem) -> list[TritonSchedule]:
+    attention = kernel.main_loop(problem.kernel, kernel.Attention)
     width = max(padded_width(x) for x in attention.operands)
-    is_large = math.prod(batch) * (queries // 128) >= 2 * multiprocessors
+    # A shape is a tile's rows, its keys, and the warps.
     if type_of(attention.operands[0]).dtype is DType.f32:
         # The pieces of fp32 take many registers, so wide heads meet few keys at a time.
-        keys = 64 if width <= 64 else 32
-        shapes, stages = [(128, keys, 8), (64, keys // 2, 4), (128, keys // 2, 8)], 2
-        shapes.insert(is_large, (64, keys, 4))
+        keys, stages = 64 if width <= 64 else 32, 2
+        shapes = [(64, keys, 4), (128, keys, 8), (64, keys // 2, 4), (128, keys // 2, 8)]
     elif width <= 128:
-        shapes, stages = [(128, 64, 8), (128, 64, 4), (128, 128, 8)], 3
-        shapes.insert(is_large, (64, 64, 4))
+        shapes, stages = [(64, 64, 4), (128, 64, 8), (128, 64, 4), (128, 128, 8)], 3
     else:
         shapes, stages = [(64, 64, 4)], 2
+    if problem.batches * (problem.rows // 128) >= 2 * problem.multiprocessors:
+        shapes[:2] = reversed(shapes[:2])  # Tall tiles still fill the GPU.
     columns = padded_width(attention.operands[2])
     return [TritonSchedule({"m": m, "n": columns, "k": k}, warps, stages) for m, k, warps in shapes]
 

@@ -10,7 +10,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.types import DType, type_of
 from mlc.errors import InvalidIRError
-from mlc.targets.analysis import next_power_of_two
+from mlc.targets.integers import next_power_of_two
 from mlc.targets.tensor_maps import window_of
 from mlc.targets.triton import spelling
 from mlc.targets.triton.tile_code import TileCode

@@ -1,16 +1,18 @@
 """Matmul kernels: `tl.dot` on tiles from the copy engine."""
 
+from collections.abc import Iterator
 from itertools import product
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, fused, indexing, kernel
+from mlc.dialects import expr, indexing, kernel
 from mlc.dialects.indexing import Bound
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
-from mlc.targets.analysis import hinted_extents
+from mlc.targets.integers import ceil_div
+from mlc.targets.problem import Problem
 from mlc.targets.tensor_maps import (
     SWIZZLE_BYTES,
     batch_coordinates,
@@ -28,64 +30,71 @@ _PANEL_ROWS = 8
 _MANY_WAVES = 8
 
 
-def schedules(
-    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
-) -> list[TritonSchedule]:
-    matmul = kernel.main_loop(definition, kernel.Matmul)
-    batches, rows, columns = hinted_extents(definition, sizes)
-    groups = len(matmul.results)
-
-    size = type_of(matmul.operands[0]).dtype.size
-    depth = max(SWIZZLE_BYTES // size, 64)
-
-    def waves(m: int, n: int) -> int:
-        tiles = batches * -(-rows // m) * -(-columns // n)
-        return -(-tiles // multiprocessors)
-
-    def cycles(tile: tuple[int, int]) -> float:
-        m, n = tile
-        if size == 4:  # Splitting is most of the work, and two blocks overlap theirs.
-            return -(-waves(m, n) // 2) * (2 * m + n * groups)
-        gathering = 3 if matmul.patches else 1
-        return waves(m, n) * max(m * n * groups / 32, (gathering * m + n * groups) * 3)
-
-    def schedule(m: int, n: int, warps: int, kilobytes: int, persistent: int = 0) -> TritonSchedule:
-        rows = m + n * groups * (1 + 2 * matmul.rounds)
-        stages = min(max(1024 * kilobytes // (rows * depth * size), 3), 6)
-        tile = {"m": m, "n": n, "k": depth}
-        return TritonSchedule(tile, warps, stages, persistent * multiprocessors)
-
-    widths = [
-        n
-        for n in (16, 32, 64, 128)
-        if (is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES)
-        and n >= kernel.RUN * definition.reduces_runs
-    ]
-    # fp32 also needs registers for the pieces of its operands.
-    most = max(128 * 192 if size < 4 and not matmul.rounds else 64 * 96, 64 * widths[0] * groups)
-    found = []
-    for m, n in sorted(
-        (t for t in product((64, 128), widths) if t[0] * t[1] * groups <= most), key=cycles
-    ):
-        # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
-        resident = 2 if waves(m, n) > 1 or size == 4 else 1
-        choices = (4, 8)[:: -1 if matmul.patches else 1] if m == 128 and n * groups > 64 else (4,)
-        # In a flattened loop, Triton does not overlap the products of several right operands.
-        may_persist = waves(m, n) > resident and groups == 1
-        for warps in choices:
-            options = [schedule(m, n, warps, 110 if resident == 2 else 200)]
-            if may_persist:
-                # The epilogue cannot reuse the stages' memory, and with 8 warps it takes 32 KB.
-                room, together = (100, 2) if resident == 2 and warps == 4 else (160, 1)
-                is_first = size < 4 and together == 2
-                options.insert(not is_first, schedule(m, n, warps, room, together))
-            found += options
-    is_plain = size < 4 and groups == 1 and not (matmul.patches or matmul.rounds)
-    if is_plain and waves(128, 256) > 1 and columns >= 256:
+def schedules(problem: Problem) -> list[TritonSchedule]:
+    model = _MatmulModel(problem)
+    found = [each for m, n in model.tiles() for each in model.schedules_for(m, n)]
+    waves = problem.waves(128, 256)
+    if model.is_plain and waves > 1 and problem.columns >= 256:
         # It loads the least, but nothing overlaps its epilogue or fills its last wave.
-        is_best = waves(128, 256) >= _MANY_WAVES
-        found.insert(0 if is_best else 2, schedule(128, 256, 8, 160, 1))
+        widest = model.schedule(128, 256, warps=8, kilobytes=160, persistent=1)
+        found.insert(0 if waves >= _MANY_WAVES else 2, widest)
     return found
+
+
+class _MatmulModel:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.op = problem, kernel.main_loop(problem.kernel, kernel.Matmul)
+        self.groups, self.size = len(self.op.results), type_of(self.op.operands[0]).dtype.size
+        self.is_f32 = self.size == 4
+        self.is_plain = self.groups == 1 and not (self.is_f32 or self.op.patches or self.op.rounds)
+
+    def tiles(self) -> list[tuple[int, int]]:
+        """Rows and columns, the fastest first."""
+        narrowest = 16 if is_column_major(self.op.operands[1]) else SWIZZLE_BYTES // self.size
+        if self.problem.kernel.reduces_runs:
+            narrowest = max(narrowest, kernel.RUN)
+        widths = [n for n in (16, 32, 64, 128) if n >= narrowest]
+        # fp32 also needs registers for the pieces of its operands.
+        sums = 64 * 96 if self.is_f32 or self.op.rounds else 128 * 192
+        most = max(sums, 64 * narrowest * self.groups)
+        fitting = ((m, n) for m, n in product((64, 128), widths) if m * n * self.groups <= most)
+        return sorted(fitting, key=self.cycles)
+
+    def cycles(self, tile: tuple[int, int]) -> float:
+        rows, width, waves = tile[0], tile[1] * self.groups, self.problem.waves(*tile)
+        if self.is_f32:  # Splitting is most of the work, and two blocks overlap theirs.
+            return ceil_div(waves, 2) * (2 * rows + width)
+        gathering = 3 if self.op.patches else 1
+        return waves * max(rows * width / 32, (gathering * rows + width) * 3)
+
+    def schedules_for(self, m: int, n: int) -> Iterator[TritonSchedule]:
+        waves = self.problem.waves(m, n)
+        # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
+        resident = 2 if waves > 1 or self.is_f32 else 1
+        choices = (4,)
+        if m == 128 and n * self.groups > 64:
+            choices = (8, 4) if self.op.patches else (4, 8)
+        for warps in choices:
+            plain = self.schedule(m, n, warps, kilobytes=110 if resident == 2 else 200)
+            # In a flattened loop, Triton does not overlap the products of several right operands.
+            if waves <= resident or self.groups > 1:
+                yield plain
+            # The epilogue cannot reuse the stages' memory, and with 8 warps it takes 32 KB.
+            elif warps == 8:
+                yield from (plain, self.schedule(m, n, warps, kilobytes=160, persistent=1))
+            else:
+                persistent = self.schedule(m, n, warps, kilobytes=100, persistent=2)
+                yield from (plain, persistent) if self.is_f32 else (persistent, plain)
+
+    def schedule(
+        self, m: int, n: int, warps: int, kilobytes: int, persistent: int = 0
+    ) -> TritonSchedule:
+        """The stages take about `kilobytes`. Each multiprocessor has `persistent` blocks."""
+        depth = max(SWIZZLE_BYTES // self.size, 64)
+        rows = m + n * self.groups * (3 if self.op.rounds else 1)
+        stages = min(max(1024 * kilobytes // (rows * depth * self.size), 3), 6)
+        blocks = persistent * self.problem.multiprocessors
+        return TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages, blocks)
 
 
 def emit(code: TileCode) -> KernelSource:

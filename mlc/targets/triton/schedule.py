@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlc.dialects import graph
 from mlc.dialects.kernel import Kernel, Matmul
-from mlc.targets.analysis import next_power_of_two
+from mlc.targets.integers import next_power_of_two
 from mlc.targets.schedules import TileSchedule
 
 
@@ -18,8 +18,10 @@ class TritonSchedule(TileSchedule):
     def rules(self, kernel: Kernel) -> dict[str, bool]:
         is_matmul = isinstance(kernel.anchor, Matmul)
         is_key_loop = isinstance(kernel.anchor, graph.KeyLoop)
-        has_dot, free = is_matmul or is_key_loop, "n" if is_key_loop else None
-        sizes = [self.warps, *(size for name, size in self.tile.items() if name != free)]
+        has_dot = is_matmul or is_key_loop
+        sizes = [self.warps, *(size for name, size in self.tile.items() if name != "n")]
+        if not is_key_loop:  # That cuts its columns into powers of two itself.
+            sizes.append(self.tile["n"])
         are_powers = all(size == next_power_of_two(size) for size in sizes)
         return {
             "warps and tile sizes must be powers of two": are_powers,
