@@ -1,27 +1,27 @@
 """Prints the host level as the tables that an exported model's C++ runtime reads."""
 
 import re
-import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, functions, host, indexing
+from mlc.dialects import core, functions, host, indexing
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.kernel import Kernel, kernels_of
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import DType, type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
+from mlc.targets import cpp_spelling as cpp
 from mlc.targets.loops import rolled
 from mlc.targets.templates import render
 from mlc.targets.tensor_maps import TensorMap, promoted_bytes
 
 _SPACES = {"IN": "input", "OUT": "output", "WEIGHT": "weight", "FOLDED": "folded"}
-_WIDTH = 100
-_UNBROKEN = r'"[^"]*"|\{[^{}]{,60}\}|\([^(){}"]{,40}\)'
+_NUMBER_IN_NAME = r"(?:\b|(?<=_)|(?<=put))(0|[1-9][0-9]{0,8})\b"
+"""As in `layers.3.bias`, `layer_3` and `input3`."""
 
 
 class Tensor(NamedTuple):
@@ -75,13 +75,15 @@ def print_host(
     table += _launches(module, compiled, places)
     body = []
     for count, statements in rolled(table):
-        lines = _wrapped(statements, 1 + (count > 1))
-        body += [f"  for (Size i = 0; i < {count}; ++i) {{", *lines, "  }"] if count > 1 else lines
+        if count == 1:
+            body += cpp.wrapped(statements, 1)
+        else:
+            body += [f"  for (Size i = 0; i < {count}; ++i) {{", *cpp.wrapped(statements, 2), "  }"]
     return render(
         "mlc.targets",
         "model.cpp.j2",
         symbols=list(sizes.symbols.values()),
-        checks=_wrapped(_size_checks(main, tensors["inputs"], sizes), 1),
+        checks=cpp.wrapped(_size_checks(main, tensors["inputs"], sizes), 1),
         arch=core.config_of(module).arch,
         arenas=arenas,
         body=body,
@@ -95,6 +97,7 @@ class _Places:
         self, main: core.FuncOp, init: core.FuncOp | None, tensors: Mapping[str, list[Tensor]]
     ) -> None:
         self.same: dict[SSAValue, SSAValue] = {}
+        """What the arguments of `@init`, and those that `@main` takes from it, stand for."""
         results = init.returned.operands if init else ()
         if init and (positions := functions.init_operands(main)) is not None:
             self.same.update(zip(init.body.args, (main.body.args[p] for p in positions)))
@@ -110,12 +113,14 @@ class _Places:
 
     def of(self, value: SSAValue, start: Size = 0) -> str:
         buffer, offset = memory_of(value)
+        offset = start + offset
         if buffer in self.same:
-            return self.of(self.same[buffer], start + offset)
+            return self.of(self.same[buffer], offset)
         if isinstance(buffer.owner, host.TemporaryOp):
-            return f"at({_size(buffer.owner.offset + start + offset)})"
+            return f"at({cpp.size(buffer.owner.offset + offset)})"
         space, number = self.numbers[buffer]
-        return f"{_SPACES[space]}({number}{f', {_size(start + offset)}' * (start + offset != 0)})"
+        arguments = [number] if offset == 0 else [number, offset]
+        return f"{_SPACES[space]}({cpp.listed(arguments)})"
 
 
 def _launches(module: ModuleOp, compiled: Mapping[str, Compiled], places: _Places) -> list[str]:
@@ -123,7 +128,7 @@ def _launches(module: ModuleOp, compiled: Mapping[str, Compiled], places: _Place
     kernels, sizes = kernels_of(module), core.Sizes(module)
     kernel_sizes = {name: kernel.size_symbols() for name, kernel in kernels.items()}
     first: dict[str, tuple[Size, list[Any]]] = {}
-    lines = []
+    definitions, lines = [], []
     for function in functions.runnable_functions(module):
         for op in function.body.ops:
             if not isinstance(op, host.LaunchOp) or op.blocks == 0:
@@ -131,13 +136,16 @@ def _launches(module: ModuleOp, compiled: Mapping[str, Compiled], places: _Place
             facts = compiled[op.callee]
             extras = facts.source.extras(op, kernel_sizes[op.callee])
             extras = facts.adapt([*op.operands, *extras])[len(op.operands) :]
-            blocks, usual = first.setdefault(op.callee, (op.blocks, extras))
+            if op.callee not in first:
+                first[op.callee] = op.blocks, extras
+                definitions.append(_kernel(kernels[op.callee], facts, op.blocks, extras, sizes))
+            blocks, usual = first[op.callee]
             if blocks != op.blocks:
                 raise InvalidIRError(f"the launches of @{op.callee} differ in their blocks")
-            changes = (f".with({n}, {_size(x)})" for n, x in enumerate(extras) if x != usual[n])
+            changes = (f".with({n}, {cpp.size(x)})" for n, x in enumerate(extras) if x != usual[n])
             buffers = ", ".join(map(places.of, op.operands))
             lines.append(f"{function.symbol}({op.callee}_{''.join(changes)}, {buffers});")
-    return [*(_kernel(kernels[n], compiled[n], *first[n], sizes) for n in first), *lines]
+    return definitions + lines
 
 
 def _size_checks(main: core.FuncOp, inputs: Sequence[Tensor], sizes: core.Sizes) -> list[str]:
@@ -145,8 +153,8 @@ def _size_checks(main: core.FuncOp, inputs: Sequence[Tensor], sizes: core.Sizes)
     unknown, lines = dict(sizes.hints), []
     for symbol, argument, _, dim, formula in size_sources(main):
         number, declared = numbers[main.body.args[argument]], sizes.symbols[symbol]
-        value = _size(formula).replace("given", f"inputs[{number}].shape[{dim}]")
-        why = _string(f"dimension {dim} of '{inputs[number].name}' makes {symbol} ")
+        value = cpp.size(formula).replace("given", f"inputs[{number}].shape[{dim}]")
+        why = cpp.string(f"dimension {dim} of '{inputs[number].name}' makes {symbol} ")
         low, high = declared.lowest, declared.highest
         lines += [
             f"Size {symbol} = {value};",
@@ -156,77 +164,56 @@ def _size_checks(main: core.FuncOp, inputs: Sequence[Tensor], sizes: core.Sizes)
         del unknown[symbol]
     lines += [f"Size {symbol} = {hint};" for symbol, hint in unknown.items()]
     return lines + [
-        f"require({_size(op.args[0])}, {_string(op.args[1])});"
+        f"require({cpp.size(op.args[0])}, {cpp.string(op.args[1])});"
         for op in main.body.ops
         if isinstance(op, core.ExternOp)
     ]
 
 
 def _tensor(tensor: Tensor) -> str:
+    """The strides and the flag at the end are left out where their defaults will do."""
     kind = type_of(tensor.value)
-    # A layer's number is an argument, so that a loop can count it.
-    parts = re.split(r"(?:\b|(?<=_)|(?<=put))(0|[1-9][0-9]{0,8})\b", tensor.name)
-    name = ", ".join(part if n % 2 else _string(part) for n, part in enumerate(parts) if part)
-    pairs = zip(kind.shape, kind.strides, indexing.dense_strides(kind.shape))
-    strides = () if all(size == 1 or a == b for size, a, b in pairs) else kind.strides
     dtype = "MLC_BOOL" if kind.dtype is DType.i1 else f"MLC_{kind.dtype.name.upper()}"
-    rest = [strides, "true"] if tensor.is_written else [strides] if strides else []
-    return _list([f"text({name})" if len(parts) != 1 else name or '""', dtype, kind.shape, *rest])
+    fields: list[object] = [_name(tensor.name), dtype, kind.shape]
+    dims = zip(kind.shape, kind.strides, indexing.dense_strides(kind.shape))
+    is_dense = all(size == 1 or stride == dense for size, stride, dense in dims)
+    if tensor.is_written:
+        fields += [() if is_dense else kind.strides, "true"]
+    elif not is_dense:
+        fields.append(kind.strides)
+    return cpp.braced(fields)
+
+
+def _name(name: str) -> str:
+    """A layer's number is an argument, so that a loop can count it."""
+    parts = re.split(_NUMBER_IN_NAME, name)  # Text and numbers alternate.
+    if len(parts) == 1:
+        return cpp.string(name)
+    arguments = (part if n % 2 else cpp.string(part) for n, part in enumerate(parts) if part)
+    return f"text({cpp.listed(arguments)})"
 
 
 def _kernel(
     kernel: Kernel, facts: Compiled, blocks: Size, extras: list[Any], sizes: core.Sizes
 ) -> str:
-    def extra(held: TensorMap | Size) -> str:
-        if not isinstance(held, TensorMap):
-            return _size(held) if isinstance(held, Expr) else f"Size({held})"
-        unit = type_of(kernel.body.args[held.buffer]).dtype.size
-        pitches = [unit * stride for stride in held.strides[1:]]
-        line = promoted_bytes(sizes.hint(unit * held.shape[0]), sizes.hint(pitches[0]))
-        fields = [held.buffer, unit * held.offset, unit, line, held.shape, pitches, held.box]
-        if held.corners:
-            lower, upper, steps = held.corners
-            fields += [(*lower, *upper), (1, *steps, 1)]
-        return f"Map{_list(fields)}"
+    buffers = list(map(_bytes, kernel.body.args))
+    inputs, outputs = buffers[: kernel.inputs], buffers[kernel.inputs :]
+    fields = [kernel.symbol, *facts.shape, str(facts.starts_early).lower(), blocks, inputs, outputs]
+    return f"KERNEL({cpp.listed([*fields, [_extra(x, kernel, sizes) for x in extras]])});"
 
-    name, buffers = kernel.symbol, list(map(_bytes, kernel.body.args))
-    head = [name, *facts.shape, str(facts.starts_early).lower(), blocks]
-    lists = [buffers[: kernel.inputs], buffers[kernel.inputs :], map(extra, extras)]
-    return f"KERNEL({_list([*head, *lists])[1:-1]});"
+
+def _extra(extra: TensorMap | Size, kernel: Kernel, sizes: core.Sizes) -> str:
+    if not isinstance(extra, TensorMap):
+        return cpp.size(extra) if isinstance(extra, Expr) else f"Size({extra})"
+    unit = type_of(kernel.body.args[extra.buffer]).dtype.size
+    pitches = [unit * stride for stride in extra.strides[1:]]
+    line = promoted_bytes(sizes.hint(unit * extra.shape[0]), sizes.hint(pitches[0]))
+    fields = [extra.buffer, unit * extra.offset, unit, line, extra.shape, pitches, extra.box]
+    if extra.corners:
+        lower, upper, steps = extra.corners
+        fields += [(*lower, *upper), (1, *steps, 1)]
+    return f"Map{cpp.braced(fields)}"
 
 
 def _bytes(buffer: SSAValue) -> Size:
     return type_of(buffer).span * type_of(buffer).dtype.size
-
-
-def _size(value: Size) -> str:
-    for atom in (a for factors, _ in getattr(value, "terms", ()) for a in factors):
-        if atom.kind == "max" and value == expr.minimum(atom.left, atom.right):
-            return f"min({_size(atom.left)}, {_size(atom.right)})"
-    text = expr.render(value, lambda kind, a, b: f"{kind}({_size(a)}, {_size(b)})")
-    return re.sub(r"\*\((\w+\([^()]*\))\)", r"*\1", text)
-
-
-def _list(items: Iterable[object]) -> str:
-    def spell(item: object) -> str:
-        if isinstance(item, str):
-            return item
-        return _list(item) if isinstance(item, Iterable) else _size(item)  # pyright: ignore
-
-    return f"{{{', '.join(map(spell, items))}}}"
-
-
-def _string(text: str) -> str:
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in text.encode())
-    return f'"{"".join(plain)}"'
-
-
-def _wrapped(statements: Iterable[str], depth: int) -> list[str]:
-    """Lines break at spaces, but not within a string or a short list."""
-    indent, lines = "  " * depth, []
-    for statement in statements:
-        glued = re.sub(_UNBROKEN, lambda m: m[0].replace(" ", "\0"), statement)
-        wrapper = textwrap.TextWrapper(_WIDTH, indent, indent + "    ", break_long_words=False)
-        wrapper.break_on_hyphens = False
-        lines += [line.replace("\0", " ") for line in wrapper.wrap(glued)]
-    return lines

@@ -66,7 +66,25 @@ def _sizes(sizes: Iterable[Size]) -> str:
 
 
 def _layout(tensor: TensorType) -> str:
-    return f"{_sizes(tensor.shape)}, {_sizes(tensor.strides)}, torch.{tensor.dtype.torch_name}"
+    return f"{_sizes(tensor.shape)}, {_sizes(tensor.strides)}, {_dtype(tensor)}"
+
+
+def _dtype(tensor: TensorType) -> str:
+    return f"torch.{tensor.dtype.torch_name}"
+
+
+def _temporary(op: host.TemporaryOp) -> str:
+    return f"{python_size(op.offset)}, {python_size(op.type.span)}, {_dtype(op.type)}"
+
+
+def _extra(extra: TensorMap | Size, buffers: Sequence[str]) -> str:
+    if not isinstance(extra, TensorMap):
+        return python_size(extra)
+    fields = [buffers[extra.buffer], python_size(extra.offset)]
+    fields += map(_sizes, (extra.shape, extra.strides, extra.box))
+    if extra.corners:
+        fields.append(str(extra.corners))
+    return f"TensorMap({', '.join(fields)})"
 
 
 def _example(argument: SSAValue, sizes: core.Sizes) -> str:
@@ -74,7 +92,7 @@ def _example(argument: SSAValue, sizes: core.Sizes) -> str:
         return str(sizes.hint(argument.type.data))
     tensor = type_of(argument)
     shape, strides = (_sizes(map(sizes.hint, part)) for part in (tensor.shape, tensor.strides))
-    return f"({shape}, {strides}, torch.{tensor.dtype.torch_name})"
+    return f"({shape}, {strides}, {_dtype(tensor)})"
 
 
 class _HostPrinter:
@@ -191,13 +209,9 @@ class _HostPrinter:
         buffers = list(dict.fromkeys(x for op in launches for x in op.operands))
         passed = [x for x in buffers if not _is_temporary(x)]
         temporaries = [
-            (
-                self.names[x],
-                f"{python_size(op.offset)}, {python_size(op.type.span)}, "
-                f"torch.{op.type.dtype.torch_name}",
-            )
+            (self.names[x], _temporary(x.owner))
             for x in buffers
-            if isinstance(op := x.owner, host.TemporaryOp)
+            if isinstance(x.owner, host.TemporaryOp)
         ]
         self.plans.append(
             {
@@ -215,15 +229,10 @@ class _HostPrinter:
 
     def launch(self, op: host.LaunchOp) -> str:
         buffers = [self.names[x] for x in op.operands]
-        others = [
-            f"TensorMap({buffers[m.buffer]}, {python_size(m.offset)}, {_sizes(m.shape)}, "
-            f"{_sizes(m.strides)}, {m.box}{f', {m.corners}' if m.corners else ''})"
-            if isinstance(m, TensorMap)
-            else python_size(m)
-            for m in self.sources[op.callee].extras(op, self.kernel_sizes[op.callee])
-        ]
         inputs = self.kernels[op.callee].inputs
-        parts = (buffers[:inputs], buffers[inputs:], *([others] if others else []))
+        parts = [buffers[:inputs], buffers[inputs:]]
+        if extras := self.sources[op.callee].extras(op, self.kernel_sizes[op.callee]):
+            parts.append([_extra(extra, buffers) for extra in extras])
         lists = ", ".join(f"[{', '.join(part)}]" for part in parts)
         return f"{op.callee!r}, {python_size(op.blocks)}, {lists}"
 

@@ -47,11 +47,10 @@ class KernelFile:
         self, body: list[str], tensor_maps: Sequence[TensorMap] = (), **settings: Any
     ) -> KernelSource:
         kernel, symbols = self.kernel, self.kernel.size_symbols()
-        pointers = [
-            f"{'const ' * name.startswith('in')}{type_of(buffer).dtype.name}* {name}"
-            for buffer, name in self.buffers.items()
-        ]
+        pointers = [f"{type_of(buffer).dtype.name}* {x}" for buffer, x in self.buffers.items()]
+        inputs, outputs = pointers[: kernel.inputs], pointers[kernel.inputs :]
         maps = [f"const __grid_constant__ TensorMap map{n}" for n in range(len(tensor_maps))]
+        sizes = [f"i64 size{name[1:]}" for name in symbols]
         defaults = {"products": [], "schedule": None, "cluster": 1, "resident_blocks": 1}
         text = render(
             "mlc.targets.cuda",
@@ -59,7 +58,7 @@ class KernelFile:
             name=kernel.symbol,
             domain=f"over {format_literal(kernel.domain)}",
             index_type=self.index.type,
-            parameters=[*pointers, *maps, *(f"i64 size{s[1:]}" for s in symbols), "Order order"],
+            parameters=[*(f"const {x}" for x in inputs), *outputs, *maps, *sizes, "Order order"],
             body=[*(f"const Index {name} = size{name[1:]};" for name in symbols), *body],
             **(defaults | settings),
         )

@@ -17,6 +17,8 @@ _RENAMED = {
     "pow": "power",
     "round": "rint",
 }
+_FOR_HALVES = {"div": "approximate_quotient", "gelu": "gelu_for_halves"}
+"""Cheaper functions that are accurate enough for a result in half precision."""
 
 
 def register_type(dtype: DType) -> str:
@@ -41,9 +43,8 @@ class IndexSpeller:
 
     def condition(self, bounds: Sequence[Bound]) -> str:
         def test(value: Size, extent: Size) -> str:
-            return (
-                f"{f'Index({value})' if isinstance(value, int) else self(value)} < {self(extent)}"
-            )
+            left = f"Index({value})" if isinstance(value, int) else self(value)
+            return f"{left} < {self(extent)}"
 
         return " && ".join(test(*bound) for bound in bounds) or "true"
 
@@ -61,9 +62,8 @@ def constant(value: float, dtype: DType) -> str:
     if not dtype.is_float:
         return f"{dtype.name}({exact if exact > -(2**63) else '1ull << 63'})"
     if not math.isfinite(exact):
-        text = (
-            "not_a_number()" if math.isnan(exact) else "-infinity()" if exact < 0 else "infinity()"
-        )
+        sign = "-" if exact < 0 else ""
+        text = "not_a_number()" if math.isnan(exact) else f"{sign}infinity()"
         return f"f64({text})" if dtype is DType.f64 else text
     # Nine digits identify any float.
     text = repr(exact) if dtype is DType.f64 else repr(float(f"{exact:.9g}")) + "f"
@@ -74,8 +74,10 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     """The function of `operands`, which have the type `compute`, before any rounding."""
     if function == "where":
         return "{} ? {} : {}".format(*operands)
-    if function == "div" and result.is_half and compute is DType.f32:
-        return "approximate_quotient({}, {})".format(*operands)
+    if compute is DType.f32 and result.is_half:
+        function = _FOR_HALVES.get(function, function)
+    if compute is DType.f32 and result is DType.bf16 and function == "tanh":
+        function = "approximate_tanh"
     operators = COMPARISONS | BITWISE | (_FLOAT_OPERATORS if compute.is_float else {})
     if function in operators:
         return f" {operators[function]} ".join(operands)
@@ -83,17 +85,8 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
         return f"bit_cast<{result.name}>({operands[0]})"
     if function == "neg" and compute.is_float:
         return f"-{operands[0]}"
-    if function == "gelu" and result.is_half and compute is DType.f32:
-        function = "gelu_for_halves"
-    if function == "tanh" and result is DType.bf16 and compute is DType.f32:
-        function = "approximate_tanh"
     return f"{_RENAMED.get(function, function)}({', '.join(operands)})"
 
 
-def cast(value: str, source: DType, result: DType) -> str:
-    """Converts between register types. Rounding to a half is a step of its own."""
-    if source.widened is result.widened:
-        return value
-    if source.is_float and result in (DType.u8, DType.i8, DType.i16):
-        value = f"i64({value})"  # As in PyTorch, a value out of range wraps.
-    return f"{register_type(result)}({value})"
+def cast(value: str, dtype: DType) -> str:
+    return f"{dtype.name}({value})"

@@ -1,11 +1,12 @@
 """Writes the ops of a tiled kernel as C++ on each thread's share of the tiles."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from itertools import count
+from typing import TypeVar
 
 from xdsl.ir import SSAValue
 
@@ -17,6 +18,8 @@ from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, is_uniform, pattern
 from mlc.targets.cuda import spelling
 from mlc.targets.scalars import needs_rounding, spelled
+
+T = TypeVar("T")
 
 
 class Grain(IntEnum):
@@ -67,8 +70,10 @@ class Held:
     name: str
     grains: Grains = (Grain.ONE, Grain.ONE)
     is_array: bool = True
-    packed_axis: int | None = None
     is_packed: bool = False
+    """Whether its elements are `Packed`, as a load leaves them."""
+    packed_axis: int | None = None
+    """The axis along which those hold a whole vector, and not one value."""
 
 
 class TileCode:
@@ -104,7 +109,9 @@ class TileCode:
                     self.define(op.result, self.grains([op.value]), spell(op.value), [op.value])
                 case core.WithinOp():
                     condition = self.index.condition(op.bounds)
-                    self.define(op.result, self.grains([], op.bounds), condition, _sizes(op.bounds))
+                    self.define(
+                        op.result, self.grains(bounds=op.bounds), condition, _sizes(op.bounds)
+                    )
                 case core.MapOp():
                     self.map(op)
                 case tiled.LoadOp():
@@ -124,13 +131,15 @@ class TileCode:
         held = self.values[value]
         if not held.is_array:
             return held.name
-        stored, lane = list(held.grains), "0"
+        stored, lane = held.grains, "0"
         if held.packed_axis is not None:
-            stored[held.packed_axis] = Grain.PER_VECTOR
-            axis, lane = self.axes[held.packed_axis], counters[held.packed_axis]
-            lane = f"{lane} % {axis.width}" if axis.vectors > 1 else lane
-        subscripts = map(Axis.subscript, self.axes, counters, grains, stored)
-        return held.name + "".join(f"[{s}]" for s in subscripts) + (f"[{lane}]" * held.is_packed)
+            stored = _replaced(stored, held.packed_axis, Grain.PER_VECTOR)
+            axis, counter = self.axes[held.packed_axis], counters[held.packed_axis]
+            lane = f"{counter} % {axis.width}" if axis.vectors > 1 else counter
+        subscripts = list(map(Axis.subscript, self.axes, counters, grains, stored))
+        if held.is_packed:
+            subscripts.append(lane)
+        return held.name + "".join(f"[{subscript}]" for subscript in subscripts)
 
     def extents(self, grains: Grains) -> tuple[int, int]:
         return self.axes[0].count(grains[0]), self.axes[1].count(grains[1])
@@ -159,22 +168,29 @@ class TileCode:
         return f"v{next(self._numbers)}"
 
     def grains(
-        self, sizes: Iterable[Size], bounds: Iterable[Bound] = (), values: Iterable[SSAValue] = ()
+        self,
+        sizes: Sequence[Size] = (),
+        bounds: Sequence[Bound] = (),
+        values: Sequence[SSAValue] = (),
     ) -> Grains:
         """The coarsest grains that tell apart all values of these."""
-        sizes, bounds, held = list(sizes), list(bounds), [self.values[x] for x in values]
 
-        def along(number: int, axis: Axis) -> Grain:
-            used = any(axis.name in expr.symbols(size) for size in (*sizes, *_sizes(bounds)))
-            uniform = all(pattern(s, axis.name, axis.width) is Pattern.UNIFORM for s in sizes)
-            uniform = uniform and all(is_uniform(b, axis.name, axis.width) for b in bounds)
-            own = Grain.ONE if not used else Grain.PER_VECTOR if uniform else Grain.PER_ELEMENT
-            return max([own, *(value.grains[number] for value in held)])
+        def of_indices(axis: Axis) -> Grain:
+            if not any(axis.name in expr.symbols(size) for size in (*sizes, *_sizes(bounds))):
+                return Grain.ONE
+            is_alike = all(pattern(s, axis.name, axis.width) is Pattern.UNIFORM for s in sizes)
+            if is_alike and all(is_uniform(b, axis.name, axis.width) for b in bounds):
+                return Grain.PER_VECTOR
+            return Grain.PER_ELEMENT
 
-        return along(0, self.axes[0]), along(1, self.axes[1])
+        def along(number: int) -> Grain:
+            held = (self.values[x].grains[number] for x in values)
+            return max([of_indices(self.axes[number]), *held])
+
+        return along(0), along(1)
 
     def map(self, op: core.MapOp) -> None:
-        grains = self.grains([], [], op.operands)
+        grains = self.grains(values=op.operands)
         value = spelled(op, [self.element(operand, grains) for operand in op.operands], spelling)
         self.define(op.result, grains, _rounded(value, op))
 
@@ -193,25 +209,20 @@ class TileCode:
             self.lines.append(self.each((rows, Grain.ONE), f"{total} = {rounded};"))
 
     def scan(self, op: tiled.ScanOp, stride: int, threads: int, scratch: int) -> None:
-        values, totals = (
-            self.define(result, grains, self.element(x, grains))
-            for result, x, grains in zip(op.results, op.operands, (WHOLE, (WHOLE[0], Grain.ONE)))
-        )
+        (terms, before), by_row = op.operands, (Grain.PER_ELEMENT, Grain.ONE)
+        values = self.define(op.results[0], WHOLE, self.element(terms, WHOLE))
+        totals = self.define(op.results[1], by_row, self.element(before, by_row))
         arguments = f"{values}, {totals}, {_neutral(op)}, {_meeting(op, scratch)}"
         self.lines.append(f"scan_rows<{stride}, {threads}, {self.axes[1].width}>({arguments});")
         if needs_rounding(op):
-            self.lines.append(
-                self.each(WHOLE, f"{values}[i][j] = {_rounded(f'{values}[i][j]', op)};")
-            )
+            value = f"{values}[i][j]"
+            self.lines.append(self.each(WHOLE, f"{value} = {_rounded(value, op)};"))
 
     def declare_load(self, op: kernel.Load, prefix: str = "") -> str:
         grains, vector = self._access_shape(op)
-        name, held = self.new_name(), list(grains)
-        if vector is not None:
-            held[vector] = Grain.PER_ELEMENT
-        self.values[op.result] = Held(
-            prefix + name, (held[0], held[1]), True, vector, is_packed=True
-        )
+        name = self.new_name()
+        held = grains if vector is None else _replaced(grains, vector, Grain.PER_ELEMENT)
+        self.values[op.result] = Held(prefix + name, held, is_packed=True, packed_axis=vector)
         return "{} {}[{}][{}]".format(self._packed_type(op, vector), name, *self.extents(grains))
 
     def load(self, op: kernel.Load) -> None:
@@ -222,13 +233,13 @@ class TileCode:
 
     def store(self, op: tiled.StoreOp) -> None:
         grains, vector = self._access_shape(op)
-        inner, counters = list(grains), ["i", "j"]
-        if vector is not None:
-            axis, inner[vector] = self.axes[vector], Grain.PER_ELEMENT
-            counters[vector] = (
-                f"({counters[vector]} * {axis.width} + e)" if axis.vectors > 1 else "e"
-            )
-        value = self.element(op.operands[1], (inner[0], inner[1]), (counters[0], counters[1]))
+        counters = ("i", "j")
+        if vector is not None:  # The store asks a function for each element `e` of its vector.
+            axis = self.axes[vector]
+            counter = f"({counters[vector]} * {axis.width} + e)" if axis.vectors > 1 else "e"
+            counters = _replaced(counters, vector, counter)
+            grains = _replaced(grains, vector, Grain.PER_ELEMENT)
+        value = self.element(op.operands[1], grains, counters)
         function = f"[&](int e) INLINE {{ return {value}; }}"
         method = f"combine<Combine::{op.combine.upper()}>" if op.combine else "store"
         self._access(op, f"{self._packed_type(op, vector)}::{method}", [function])
@@ -242,10 +253,12 @@ class TileCode:
 
     def _access_shape(self, op: kernel.Access) -> tuple[Grains, int | None]:
         """The grains of the access's loop, and the axis along which it moves whole vectors."""
-        grains = list(self.grains([op.offset], op.guards, op.operands[1:]))
+        grains = self.grains([op.offset], op.guards, op.operands[1:])
         if isinstance(op, kernel.Store) and op.combine:  # Every element counts, alike or not.
-            grains = list(WHOLE)
-        movable = [Pattern.CONTIGUOUS, *[Pattern.UNALIGNED] * bool(op.results)]
+            grains = WHOLE
+        movable = [Pattern.CONTIGUOUS]
+        if isinstance(op, kernel.Load):
+            movable.append(Pattern.UNALIGNED)
         for number, axis in enumerate(self.axes):
             others = [b for b in op.guards if not _is_edge(b, axis)]
             if (
@@ -253,9 +266,8 @@ class TileCode:
                 and self._pattern(op, number) in movable
                 and self.grains([], others, op.lookups)[number] is not Grain.PER_ELEMENT
             ):
-                grains[number] = Grain.PER_VECTOR
-                return (grains[0], grains[1]), number
-        return (grains[0], grains[1]), None
+                return _replaced(grains, number, Grain.PER_VECTOR), number
+        return grains, None
 
     def _access(self, op: kernel.Access, function: str, arguments: list[str]) -> None:
         grains, vector = self._access_shape(op)
@@ -267,7 +279,7 @@ class TileCode:
                 left = reduce(expr.minimum, (extent - value for value, extent in ragged))
                 count = [self.index.signed(left)]
         wanted = self.index.condition(guards)
-        if not op.results and grains[1] is Grain.ONE and self.row_owner != "true":
+        if isinstance(op, kernel.Store) and grains[1] is Grain.ONE and self.row_owner != "true":
             wanted = f"{self.row_owner} && {wanted}".removesuffix(" && true")
         lookups = ""
         for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
@@ -279,6 +291,10 @@ class TileCode:
         statement = f"{lookups}{function}({', '.join([pointer, *arguments, *optional])});"
         statement = f"{{ {statement} }}" if lookups else statement
         self.lines.append(self.each(grains, statement, [op.offset, *_sizes(op.guards)]))
+
+
+def _replaced(pair: tuple[T, T], axis: int, value: T) -> tuple[T, T]:
+    return (value, pair[1]) if axis == 0 else (pair[0], value)
 
 
 def _neutral(op: Combining) -> str:

@@ -4,6 +4,7 @@ from mlc.dialects import kernel
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.problem import Problem
+from mlc.targets.triton import spelling
 from mlc.targets.triton.key_loop import KeyLoopCode, padded_width
 from mlc.targets.triton.schedule import TritonSchedule
 from mlc.targets.triton.tile_code import TileCode
@@ -32,7 +33,7 @@ def emit(code: TileCode) -> KernelSource:
     attention = kernel.main_loop(code.kernel, kernel.Attention)
     loop = KeyLoopCode(code, attention.operands[2:])
     code.lines.append(f'top = tl.full([{loop.rows}, 1], float("-inf"), tl.float32)')
-    code.lines.append(f"total = tl.zeros([{loop.rows}, 1], tl.float32)")
+    code.lines.append(f"total = {spelling.zeros(loop.rows, 1)}")
     with loop.walk("lower" if attention.causal else None, attention.scale) as (scores, *factors):
         code.lines += [
             f"""scores = {loop.hidden(scores, 'float("-inf")')}.to(tl.float32)""",

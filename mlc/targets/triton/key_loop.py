@@ -39,56 +39,56 @@ class KeyLoopCode:
         self.op = kernel.main_loop(definition, graph.KeyLoop)
         self.rows, self.step = definition.tile["m"], definition.tile["k"]
         self.dtype = type_of(summed[0]).dtype
-        self.dot = "prelude.dot_f32" if self.dtype is DType.f32 else "tl.dot"
+        self.dot = spelling.dot(self.dtype)
+        self.visible: list[str] = []
+        """The conditions under which a row sees a key."""
         if definition.tile["n"] != padded_width(summed[0]):
             raise InvalidIRError(f"@{definition.symbol}: tile.n must be {padded_width(summed[0])}")
-        counts = definition.tile_counts.items()
-        code.split(
-            "block", {"tile_m" if name == "m" else name: n for name, n in counts if name != "n"}
-        )
+        counts = definition.tile_counts
+        batch = {name: count for name, count in counts.items() if name not in ("m", "n")}
+        code.split("block", {**batch, "tile_m": counts["m"]})
         code.span("m", f"tile_m * {self.rows}", self.rows, is_column=False)
         for pair, left in enumerate(self.op.operands[: 2 * self.op.scores : 2]):
             for number, piece in enumerate(pieces(left)):
-                code.lines.append(
-                    f"left{pair}_{number} = {_load(code, left, 'm', self.rows, piece)}"
-                )
+                loaded = _load(code, left, "m", self.rows, piece)
+                code.lines.append(f"left{pair}_{number} = {loaded}")
         for result, matrix in enumerate(summed):
             for number, (_, width) in enumerate(pieces(matrix)):
-                code.lines.append(
-                    f"sum{result}_{number} = tl.zeros([{self.rows}, {width}], tl.float32)"
-                )
+                code.lines.append(f"sum{result}_{number} = {spelling.zeros(self.rows, width)}")
 
     @contextmanager
     def walk(self, triangle: str | None, scale: float = 1.0) -> Iterator[list[str]]:
         """Opens the loop and runs the region. Gives what that returns."""
         code, op, rows, step = self.code, self.op, self.rows, self.step
-        first = f"tile_m * {rows} // {step} * {step}" if triangle == "upper" else 0
-        end = spelling.index(op.keys)
-        end = f"tl.minimum({end}, (tile_m + 1) * {rows})" if triangle == "lower" else end
-        steps = op.steps
+        keys = spelling.index(op.keys)
+        first, end, steps = "0", keys, op.steps
+        if triangle == "lower":
+            end = f"tl.minimum({keys}, (tile_m + 1) * {rows})"
+            self.visible.append("(k <= m)")
+        elif triangle == "upper":
+            first = f"tile_m * {rows} // {step} * {step}"
+            self.visible.append("(k >= m)")
+        if op.keys % step != 0:
+            self.visible.append(f"(k < {keys})")
         if isinstance(op, kernel.Attention) and op.skips:
             code.add(op.steps_for(op.skipped))
             # A row past the end loads 0, and must not count.
             is_row = f"m < {spelling.index(op.score_shape[-2])}"
-            keys = spelling.index(op.keys)
             front, back = (
                 f"tl.min(tl.where({is_row}, {code.names[x]}, {keys}))" for x in op.skipped
             )
             first = f"tl.maximum({front}, 0) // {step} * {step}"
             end, steps = f"tl.minimum({end}, {keys} - {back})", op.steps_for(op.returned)
-        self.visible = {"lower": ["(k <= m)"], "upper": ["(k >= m)"], None: []}[triangle]
-        self.visible += [f"(k < {spelling.index(op.keys)})"] * (op.keys % step != 0)
         with code.block(f"for start in range({first}, {end}, {step}):"):
             code.span("key", f"tl.cast(start, {code.index_type})", step, is_column=False)
             code.span("k", f"tl.cast(start, {code.index_type})", step, is_column=True)
             for pair, (right, argument) in enumerate(zip(op.operands[1::2], op.body.args)):
-                scores = code.define(argument, f"tl.zeros([{rows}, {step}], tl.float32)")
+                scores = code.define(argument, spelling.zeros(rows, step))
                 for number, piece in enumerate(pieces(right)):
-                    loaded = _load(code, right, "key", step, piece)
-                    code.lines.append(
-                        f"{scores} = {self.dot}(left{pair}_{number}, {loaded}.T, {scores})"
-                    )
-                code.lines += [f"{scores} *= {scale!r}"] * (scale != 1)
+                    left, loaded = f"left{pair}_{number}", _load(code, right, "key", step, piece)
+                    code.lines.append(f"{scores} = {self.dot}({left}, {loaded}.T, {scores})")
+                if scale != 1:
+                    code.lines.append(f"{scores} *= {scale!r}")
             code.add(steps)
             yield [f"tl.broadcast_to({code.names[x]}, [{rows}, {step}])" for x in op.returned]
 
@@ -125,8 +125,9 @@ def _load(code: TileCode, value: SSAValue, row: str, rows: int, piece: tuple[int
         (*position, expr.symbol(row), start), window.type.strides
     )
     columns = f"tl.arange(0, {width})[None, :]"
-    tests = spelling.conditions([Bound(expr.symbol(row), length)] * (length % rows != 0))
-    tests += [f"({columns} < {head - start})"] * (not expr.non_negative(head - start - width))
+    tests = spelling.conditions([Bound(expr.symbol(row), length)]) if length % rows != 0 else []
+    if not expr.non_negative(head - start - width):
+        tests.append(f"({columns} < {head - start})")
     pointers = f"{code.names[window.operands[0]]} + {spelling.operand(corner)} + {columns}"
     mask = f", mask={' & '.join(tests)}, other=0" if tests else ""
     return f"tl.load(tl.broadcast_to({pointers}, [{rows}, {width}]){mask})"

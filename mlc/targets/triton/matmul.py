@@ -6,9 +6,10 @@ from itertools import product
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, indexing, kernel
+from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.patches import Patches
-from mlc.dialects.types import DType, type_of
+from mlc.dialects.types import type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
 from mlc.targets.integers import ceil_div
@@ -124,30 +125,29 @@ def _add_tile(code: TileCode, position: str) -> None:
         f"m0 = (first + (tile - first * {across}) % height).to(tl.int32) * {tile['m']}",
         f"n0 = ((tile - first * {across}) // height).to(tl.int32) * {tile['n']}",
     ]
-    totals = [
-        code.define(r, f"tl.zeros([{tile['m']}, {tile['n']}], tl.float32)") for r in matmul.results
-    ]
+    totals = [code.define(x, spelling.zeros(tile["m"], tile["n"])) for x in matmul.results]
     left, copies = matmul.operands[0], dict(zip(matmul.rights, matmul.copies))
     patches, steps = matmul.convolution, expr.ceil_div(type_of(left).shape[-1], tile["k"])
     all_steps = spelling.index(steps * (patches.taps if patches else 1))
-    dot = "prelude.dot_f32" if type_of(left).dtype is DType.f32 else "tl.dot"
+    dot = spelling.dot(type_of(left).dtype)
     for name in "mn":
         code.span(name, f"{name}0.to({code.index_type})", tile[name], name == "n")
     with code.block(f"for step in range(0, tl.cast({all_steps}, tl.int32)):"):
         if patches:
-            code.lines.append(f"tap = tl.cast(step // {spelling.operand(steps)}, tl.int32)")
-            code.lines.append(
-                f"k0 = tl.cast(step % {spelling.operand(steps)}, tl.int32) * {tile['k']}"
-            )
+            per_tap = spelling.operand(steps)
+            code.lines.append(f"tap = tl.cast(step // {per_tap}, tl.int32)")
+            code.lines.append(f"k0 = tl.cast(step % {per_tap}, tl.int32) * {tile['k']}")
             code.lines.append(f"left = {_load_pixels(code, left, patches)}")
         else:
             code.lines.append(f"k0 = step * {tile['k']}")
             code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
         for total, right in zip(totals, matmul.rights):
             loaded = _load(code, right, "k", "n", by_tap=bool(patches))
-            loaded += ".to(left.dtype)" * matmul.rounds
+            if matmul.rounds:
+                loaded += ".to(left.dtype)"
             if right in copies:
-                code.lines += [f"right = {loaded}", *_keep(code, copies[right], loaded := "right")]
+                code.lines += [f"right = {loaded}", *_keep(code, copies[right], "right")]
+                loaded = "right"
             code.lines.append(f"{total} = {dot}(left, {loaded}, {total})")
     # If a cast is the first to read the sums, the assembler waits after every product of the loop.
     code.lines += [f"{total} += 0.0" for total in totals]
@@ -171,30 +171,34 @@ def _load(code: TileCode, window: SSAValue, rows: str, columns: str, by_tap: boo
     )
     batch = [f"tl.cast({spelling.index(place)}, tl.int32)" for place in reversed(places)]
     loaded = f"{name}.load([{', '.join([*batch, outer + '0', inner + '0'])}])"
-    return loaded + f".reshape({shape})" * bool(ones) + ".T" * is_column_major(window)
+    if ones:
+        loaded += f".reshape({shape})"
+    return f"{loaded}.T" if is_column_major(window) else loaded
 
 
 def _keep(code: TileCode, copy: SSAValue, value: str) -> list[str]:
     """The first tile of rows writes out a step of a rounded right operand."""
-    window, index = window_of(copy), (expr.symbol("k"), expr.symbol("n"))
-    address = spelling.operand(indexing.offset(index, window.type.strides))
-    mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
+    pointers, mask = _element(code, copy, (expr.symbol("k"), expr.symbol("n")))
     return [
         f"k = (k0 + tl.arange(0, {code.kernel.tile['k']})[:, None]).to({code.index_type})",
-        f"tl.store({code.names[window.operands[0]]} + {address}, {value}, (m0 == 0) & {mask})",
+        f"tl.store({pointers}, {value}, (m0 == 0) & {mask})",
     ]
 
 
 def _load_pixels(code: TileCode, image: SSAValue, patches: Patches) -> str:
     """What one tap of the filter reads for each row of the tile."""
-    window, tile = window_of(image), code.kernel.tile
     m, tap, c = map(expr.symbol, ("m", "tap", "c"))
-    code.lines.append(f"c = k0 + tl.arange(0, {tile['k']})[None, :]")
-    _, down, across = patches.pixels(window.type.shape)
-    taps = tap // patches.filter[1], tap % patches.filter[1]
-    h, w = map(patches.source, (0, 1), (m // across % down, m % across), taps)
-    index = (m // (across * down), h, w, c)
+    code.lines.append(f"c = k0 + tl.arange(0, {code.kernel.tile['k']})[None, :]")
+    _, down, across = patches.pixels(type_of(image).shape)
+    h = patches.source(0, m // across % down, tap // patches.filter[1])
+    w = patches.source(1, m % across, tap % patches.filter[1])
+    pointers, mask = _element(code, image, (m // (across * down), h, w, c))
+    return f"tl.load({pointers}, mask={mask}, other=0)"
+
+
+def _element(code: TileCode, value: SSAValue, index: tuple[Size, ...]) -> tuple[str, str]:
+    """The pointers to an operand at `index`, and the mask of those that lie inside it."""
+    window = window_of(value)
     address = window.offset + indexing.offset(index, window.type.strides)
     mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
-    pointers = f"{code.names[window.operands[0]]} + {spelling.operand(address)}"
-    return f"tl.load({pointers}, mask={mask}, other=0)"
+    return f"{code.names[window.operands[0]]} + {spelling.operand(address)}", mask

@@ -18,14 +18,9 @@ _RENAMED = {
     "flushed_exp2": "tl.exp2",
     "round": "libdevice.rint",
 }
-_IN_PRELUDE = {"maximum", "minimum", "floor_divide", "remainder", "fmod", "pow", "sqrt", "div"}
-_IN_PRELUDE |= {
-    "sigmoid",
-    "gelu",
-    "logaddexp",
-    "philox",
-    "bitwise_left_shift",
-    "bitwise_right_shift",
+_IN_PRELUDE = {
+    *("maximum", "minimum", "floor_divide", "remainder", "fmod", "pow", "sqrt", "div"),
+    *("sigmoid", "gelu", "logaddexp", "philox", "bitwise_left_shift", "bitwise_right_shift"),
 }
 
 
@@ -60,9 +55,10 @@ def conditions(bounds: Sequence[Bound]) -> list[str]:
     for value, extent in bounds:
         if not expr.symbols(value) | expr.symbols(extent):
             tests.append(constant(expr.within(value, extent), DType.i1))
-        else:
-            tests += [f"({index(value)} >= 0)"] * (not expr.non_negative(value))
-            tests.append(f"({index(value)} < {index(extent)})")
+            continue
+        if not expr.non_negative(value):
+            tests.append(f"({index(value)} >= 0)")
+        tests.append(f"({index(value)} < {index(extent)})")
     return tests
 
 
@@ -74,6 +70,16 @@ def constant(value: float, dtype: DType, shape: Sequence[Size] = (1, 1)) -> str:
         return f"{constant(sign, bits, shape)}.to({type_name(held)}, bitcast=True)"
     text = repr(exact) if math.isfinite(exact) else f'float("{exact}")'
     return f"tl.full({list(shape)}, {text}, {type_name(held)})"
+
+
+def zeros(rows: int, columns: int) -> str:
+    """The start of a sum."""
+    return f"tl.zeros([{rows}, {columns}], tl.float32)"
+
+
+def dot(dtype: DType) -> str:
+    """The function that adds the product of two tiles to a sum."""
+    return "prelude.dot_f32" if dtype is DType.f32 else "tl.dot"
 
 
 def call(function: str, operands: Sequence[str], compute: DType, result: DType) -> str:
@@ -97,12 +103,5 @@ def call(function: str, operands: Sequence[str], compute: DType, result: DType) 
     return f"{_RENAMED.get(function, library + function)}({', '.join(operands)})"
 
 
-def cast(value: str, source: DType, result: DType) -> str:
-    """Converts between register types. Rounding to a half is a step of its own."""
-    if source.widened is result.widened:
-        return value
-    if result is DType.i1:
-        return f"({value} != 0)"
-    if source.is_float and result in (DType.u8, DType.i8, DType.i16):
-        value += ".to(tl.int64)"  # As in PyTorch, a value out of range wraps.
-    return f"{value}.to({type_name(result.widened)})"
+def cast(value: str, dtype: DType) -> str:
+    return f"({value} != 0)" if dtype is DType.i1 else f"{value}.to({type_name(dtype)})"

@@ -36,7 +36,8 @@ class TileCode:
         self.width = definition.tile["n"]
         self.starts_early = arch >= 90
         self.lines = [f"{s} = size{s[1:]}.to({self.index_type})" for s in definition.size_symbols()]
-        self.lines += ["prelude.wait_for_previous_kernel()"] * self.starts_early
+        if self.starts_early:
+            self.lines.append("prelude.wait_for_previous_kernel()")
         self.lines.append(f"block = tl.program_id(0).to({self.index_type})")
         self._numbers = count()
 
@@ -49,15 +50,13 @@ class TileCode:
     def split(self, position: str, extents: dict[str, Size]) -> None:
         """Defines a name for each index of the grid point number `position`."""
         for name, value in grid_indices(position, extents).items():
-            self.lines.append(
-                f"{name} = {spelling.index(value) if value != 0 else f'{position} * 0'}"
-            )
+            text = spelling.index(value) if value != 0 else f"{position} * 0"
+            self.lines.append(f"{name} = {text}")
 
     def span(self, name: str, start: str, size: int, is_column: bool) -> None:
         """Defines the index `name` as `size` values from `start` on."""
-        self.lines.append(
-            f"{name} = {start} + tl.arange(0, {size})[{'None, :' if is_column else ':, None'}]"
-        )
+        subscript = "None, :" if is_column else ":, None"
+        self.lines.append(f"{name} = {start} + tl.arange(0, {size})[{subscript}]")
         if is_column:
             self.columns, self.width = name, size
 
@@ -74,19 +73,16 @@ class TileCode:
         for op in ops:
             match op:
                 case core.ConstantOp():
-                    self.define(
-                        op.result, spelling.constant(op.value, op.type.dtype, self.shape(op.result))
-                    )
+                    shape = self.shape(op.result)
+                    self.define(op.result, spelling.constant(op.value, op.type.dtype, shape))
                 case core.IndexOp():
-                    self.define(
-                        op.result,
-                        f"{spelling.constant(0, DType.i64)} + {spelling.operand(op.value)}",
-                    )
+                    zero = spelling.constant(0, DType.i64)
+                    self.define(op.result, f"{zero} + {spelling.operand(op.value)}")
                 case core.WithinOp():
                     tests = [spelling.constant(True, DType.i1), *spelling.conditions(op.bounds)]
                     self.define(op.result, " & ".join(tests))
                 case core.MapOp():
-                    self.define(op.result, self._map(op))
+                    self._map(op)
                 case tiled.LoadOp():
                     self._load(op)
                 case tiled.StoreOp():
@@ -122,11 +118,11 @@ class TileCode:
         )
         return KernelSource(f"{self.kernel.symbol}.py", text, tuple(self.tensor_maps))
 
-    def _map(self, op: core.MapOp) -> str:
+    def _map(self, op: core.MapOp) -> None:
         value = spelled(op, [self.names[x] for x in op.operands], spelling)
         if indexing.broadcast_shapes(type_of(x).shape for x in op.operands) != op.type.shape:
             value = f"tl.broadcast_to({value}, {self.shape(op.result)})"
-        return _rounded(value, op)
+        self.define(op.result, _rounded(value, op))
 
     def _access(self, op: kernel.Access, tiles: Sequence[SSAValue]) -> tuple[str, str]:
         """The pointers, and the keyword for their mask."""
@@ -136,11 +132,9 @@ class TileCode:
             guards += (Bound(expr.symbol("n") % kernel.RUN, 1),)  # The whole run holds one value.
         tests = spelling.conditions(guards)
         for number, (lookup, size) in enumerate(zip(op.lookups, op.checks)):
-            wanted = " & ".join(tests) or "True"
-            self.lines.append(
-                f"ok = prelude.checked({wanted}, {self.names[lookup]}, {spelling.index(size)})"
-            )
-            self.lines.append(f"i{number} = {self.names[lookup]}.to({self.index_type})")
+            wanted, index = " & ".join(tests) or "True", self.names[lookup]
+            self.lines.append(f"ok = prelude.checked({wanted}, {index}, {spelling.index(size)})")
+            self.lines.append(f"i{number} = {index}.to({self.index_type})")
             tests = ["ok"]
         addressed = expr.symbols(op.offset)
         used = addressed | {name for bound in guards for name in expr.symbols(bound.value)}
@@ -160,11 +154,12 @@ class TileCode:
 
     def _load(self, op: tiled.LoadOp) -> None:
         pointers, mask = self._access(op, [op.result])
-        value, dtype = f"tl.load({pointers}{mask}{', other=0' * bool(mask)})", op.type.dtype
-        self.define(
-            op.result,
-            value + (" != 0" if dtype is DType.i1 else ".to(tl.float32)" * dtype.is_narrow),
-        )
+        value = f"tl.load({pointers}{mask}, other=0)" if mask else f"tl.load({pointers})"
+        if op.type.dtype is DType.i1:
+            value += " != 0"
+        elif op.type.dtype.is_narrow:
+            value += ".to(tl.float32)"
+        self.define(op.result, value)
 
     def _store(self, op: tiled.StoreOp) -> None:
         pointers, mask = self._access(op, op.operands[1:])
