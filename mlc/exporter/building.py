@@ -24,11 +24,13 @@ _LINK = ["-Wl,-Bsymbolic"]
 _HOST = ["-std=c++17", "-O1"]
 # The emulator checks the kernels' accesses itself, and switches stacks behind a sanitizer's back.
 _EMULATED = [*check_mode.FLAGS, "-fno-sanitize=all"]
-_FOLDERS = {
-    False: {"host": _HOST, "kernels": []},
-    True: {"host": _HOST, "kernels": [*_EMULATED, "-O1"], "emulator": [*_EMULATED, "-O3"]},
-}
-"""The flags for the sources of each folder, on a GPU and in check mode."""
+
+
+def _folders(is_emulated: bool) -> dict[str, list[str]]:
+    """The flags for the sources of each folder."""
+    if is_emulated:
+        return {"host": _HOST, "kernels": [*_EMULATED, "-O1"], "emulator": [*_EMULATED, "-O3"]}
+    return {"host": _HOST, "kernels": []}
 
 
 def write_sources(module: ModuleOp, folder: Path, is_emulated: bool) -> int:
@@ -43,7 +45,7 @@ def write_sources(module: ModuleOp, folder: Path, is_emulated: bool) -> int:
     recipe = _render(
         "CMakeLists.txt.j2",
         check_mode=is_emulated,
-        folders=_FOLDERS[is_emulated],
+        folders=_folders(is_emulated),
         common=_COMMON,
         link=_LINK,
         nvcc=[*cuda_toolchain.FLAGS, cuda_toolchain.arch_flag(core.config_of(module).arch)],
@@ -87,23 +89,25 @@ def compile_library(folder: Path, is_emulated: bool) -> None:
 
 def object_files(folder: Path, is_emulated: bool) -> dict[Path, Path]:
     """For each source, an entry of the cache."""
-    folders = _FOLDERS[is_emulated]
+    folders = _folders(is_emulated)
     common = [*_COMMON, "-I.", *(f"-I{name}" for name in folders), '-DFOLDER="kernels"']
     headers = [path.read_text() for path in sorted(folder.rglob("*.h"))]
 
     def compiled(source: Path) -> Path:
         flags, included = [*common, *folders[source.parent.name]], []
         if source.parent.name != "host":
-            own = ("*.cuh", f"{source.stem}.cu", *["*.cubin"] * (source.suffix == ".S"))
+            own = ["*.cuh", f"{source.stem}.cu"]
+            if source.suffix == ".S":
+                own.append("*.cubin")
             paths = (path for pattern in own for path in (folder / "kernels").glob(pattern))
             included = [path.read_text("latin-1") for path in sorted(paths)]
         key = caching.digest(compiler(), *flags, source.read_text(), *headers, *included)
-        arguments = [*flags, "-c", source.relative_to(folder), "-o"]
-        return caching.entry(
-            "objects",
-            f"{key}.o",
-            lambda out: run_compiler(source.name, [*arguments, out], "", folder),
-        )
+
+        def make(output: Path) -> None:
+            arguments = [*flags, "-c", source.relative_to(folder), "-o", output]
+            run_compiler(source.name, arguments, folder=folder)
+
+        return caching.entry("objects", f"{key}.o", make)
 
     sources = sorted([*folder.glob("*/*.cpp"), *folder.glob("*/*.S")])
     with ThreadPoolExecutor(os.cpu_count()) as pool:

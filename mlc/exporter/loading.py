@@ -33,9 +33,16 @@ _emulating = forks.lock_that_forks_wait_for()
 
 
 class _Tensor(ctypes.Structure):
+    """`mlc_tensor` in `model.h`."""
+
     _fields_ = (
-        *(("name", c_char_p), ("data", c_void_p), ("dtype", c_int32), ("rank", c_int32)),
-        *(("shape", c_int64 * MAX_RANK), ("strides", c_int64 * MAX_RANK), ("bytes", c_size_t)),
+        ("name", c_char_p),
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", c_int64 * MAX_RANK),
+        ("strides", c_int64 * MAX_RANK),
+        ("bytes", c_size_t),
     )
 
     @classmethod

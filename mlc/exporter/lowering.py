@@ -7,7 +7,7 @@ from mlc import compilation, pipeline
 from mlc.dialects import core, functions, graph, host
 from mlc.dialects.builder import Builder
 from mlc.dialects.kernel import Access, kernels_of
-from mlc.dialects.levels import LEVELS, level_of
+from mlc.dialects.levels import level_of
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import DType, TensorType, type_of
 from mlc.errors import UnsupportedError
@@ -23,7 +23,7 @@ def lower_for_export(module: ModuleOp) -> None:
         # Only vendor libraries have kernels for TF32, and the switches allow but do not demand it.
         pipeline.configure(module, allow_tf32=False, allow_tf32_convolutions=False)
         _give_results_own_memory(main)
-    if level_of(module) in LEVELS[:2]:
+    if level_of(module) in ("graph", "fused"):
         pipeline.lower_to(module, "fused")
         _tune(module)
     pipeline.lower_to(module, "host")
@@ -58,19 +58,18 @@ def _check_signature(main: core.FuncOp, sizes: core.Sizes) -> None:
 
 
 def _own_results(main: core.FuncOp, maker: type) -> list[bool]:
-    """For each result, whether it is the whole of a buffer that no earlier one is."""
-    seen: set[SSAValue] = set()
-
-    def is_own(result: SSAValue) -> bool:
+    """For each result, whether it is the whole of a buffer from a `maker`, and the first to be."""
+    taken: set[SSAValue] = set()
+    answers = []
+    for result in main.returned.operands:
         buffer, offset = memory_of(result)
-        kind = type_of(result)
-        is_whole = offset == 0 and kind.span == type_of(buffer).span
-        is_whole = is_whole and kind.numel == type_of(buffer).numel
-        if found := is_whole and isinstance(buffer.owner, maker) and buffer not in seen:
-            seen.add(buffer)
-        return found
-
-    return [is_own(result) for result in main.returned.operands]
+        part, whole = type_of(result), type_of(buffer)
+        is_whole = offset == 0 and (part.span, part.numel) == (whole.span, whole.numel)
+        is_own = is_whole and isinstance(buffer.owner, maker) and buffer not in taken
+        if is_own:
+            taken.add(buffer)
+        answers.append(is_own)
+    return answers
 
 
 def _give_results_own_memory(main: core.FuncOp) -> None:
@@ -80,6 +79,7 @@ def _give_results_own_memory(main: core.FuncOp) -> None:
     build = Builder(main.returned)
 
     def at_end(x: SSAValue) -> SSAValue:
+        """The value once the arguments have been assigned to."""
         if isinstance(view := x.owner, core.StridedOp) and memory_of(x)[0] in final:
             return build.add(view.clone({view.operands[0]: at_end(view.operands[0])})).result
         return build.materialize(final[x], type_of(x).strides) if x in final else x

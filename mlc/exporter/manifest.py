@@ -36,7 +36,8 @@ def write(folder: Path, module: ModuleOp, calling: Calling, **facts: Any) -> Non
     python: dict[str, Any] = {key: dict(getattr(calling, key)) for key in _VALUES}
     for key in _STRUCTURES:
         with suppress(NotImplementedError):  # A container with no name leaves the call flat.
-            python[key] = (tree := getattr(calling, key)) and treespec_dumps(tree)
+            tree = getattr(calling, key)
+            python[key] = tree and treespec_dumps(tree)
     manifest = {
         "format_version": FORMAT_VERSION,
         "target": config.target,

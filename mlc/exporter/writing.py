@@ -64,8 +64,10 @@ def export(
         facts = {"check_mode": check_mode, "needs": needs, "workspace_bytes": workspace}
         manifest.write(new, module, model._calling, **facts)
         old.mkdir()
-        moves = [(folder / name, old / name) for name in taken]
-        _move_all([*moves, *((new / n, folder / n) for n in _ENTRIES[::-1] if (new / n).exists())])
+        # The manifest leaves first and arrives last, so that half an export cannot be loaded.
+        leaving = [(folder / name, old / name) for name in taken]
+        arriving = [(new / name, folder / name) for name in _ENTRIES if (new / name).exists()]
+        _move_all([*leaving, *reversed(arriving)])
     return folder
 
 

@@ -69,9 +69,7 @@ def entry(kind: str, name: str, make: Callable[[Path], object]) -> Path:
     """The path of an entry. `make` creates a file or a folder at the path that it is given."""
     if found := find(kind, name):
         return found
-    is_full = shutil.disk_usage(tempfile.gettempdir()).free < _SCRATCH_BYTES
-    in_memory = "/dev/shm" if is_full and os.access("/dev/shm", os.W_OK) else None
-    scratch = tempfile.TemporaryDirectory(prefix="mlc-", dir=in_memory, ignore_cleanup_errors=True)
+    scratch = _scratch()
     draft, folder = Path(scratch.name, name), root() / kind / name
     try:
         draft.mkdir()
@@ -125,6 +123,13 @@ def directory_of(files: Mapping[str, str]) -> Path:
     """A folder that holds exactly these files."""
     key = digest(*(part for item in sorted(files.items()) for part in item))
     return entry("programs", key, lambda path: write_files(path, files))
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """In memory, if the disk is full."""
+    is_full = shutil.disk_usage(tempfile.gettempdir()).free < _SCRATCH_BYTES
+    in_memory = "/dev/shm" if is_full and os.access("/dev/shm", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="mlc-", dir=in_memory, ignore_cleanup_errors=True)
 
 
 def _check_private(kind: Path) -> None:

@@ -44,7 +44,7 @@ def _job(source: Path, headers: dict[str, str], arch: int) -> Callable[[], Binar
 
 
 def arch_flag(arch: int) -> str:
-    return f"-arch=sm_{arch}{'a' * (arch == 90)}"
+    return "-arch=sm_90a" if arch == 90 else f"-arch=sm_{arch}"
 
 
 def _symbol(source: Path) -> str:
@@ -74,12 +74,12 @@ def _nvrtc() -> tuple[Any, str]:
 
 def _compile(name: str, text: str, headers: dict[str, str], flags: tuple[str, ...]) -> bytes:
     nvrtc = _nvrtc()[0]
-    contents, names = ([part.encode() for part in parts] for parts in (headers.values(), headers))
+    names = [header.encode() for header in headers]
+    contents = [content.encode() for content in headers.values()]
+    options = [flag.encode() for flag in flags]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(names), contents, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(
-            program, len(flags), [flag.encode() for flag in flags]
-        )
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

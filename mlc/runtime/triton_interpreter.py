@@ -59,12 +59,11 @@ def load(name: str, function: Any, settings: dict[str, Any]) -> CpuKernel:
 def _argument(value: Tensor | TensorMap[Tensor] | int, kind: str) -> Any:
     if isinstance(value, TensorMap):
         block = json.loads(re.findall(r"\[.*\]", kind)[0])
-        return _Descriptor(
-            value.buffer[value.offset :], value.shape[::-1], value.strides[::-1], block
-        )
-    return (
-        value.view(torch.int8) if isinstance(value, Tensor) and value.dtype is torch.bool else value
-    )
+        memory = value.buffer[value.offset :]
+        return _Descriptor(memory, value.shape[::-1], value.strides[::-1], block)
+    if isinstance(value, Tensor) and value.dtype is torch.bool:
+        return value.view(torch.int8)
+    return value
 
 
 def _widened(handle: Any) -> Any:
@@ -132,12 +131,9 @@ def _repaired() -> Iterator[None]:
         known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
         return (known or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
 
+    options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     replacements = [
-        (
-            builder,
-            "options",
-            dataclasses.replace(builder.options, debug=True, sanitize_overflow=False),
-        ),
+        (builder, "options", options),
         (builder, "binary_op", typed_binary),
         (builder, "cast_impl", exact_cast),
         (builder, "create_fp_to_fp", lambda source, kind, rounding: exact_cast(source, kind)),
@@ -150,12 +146,10 @@ def _repaired() -> Iterator[None]:
         (_gdc, "gdc_wait", lambda: None),
         (_gdc, "gdc_launch_dependents", lambda: None),
         (_libdevice, "rint", _through_torch("round")),
-        *(
-            (_libdevice, name, _through_torch(name))
-            for name in FUNCTIONS
-            if hasattr(_libdevice, name)
-        ),
     ]
+    for name in FUNCTIONS:
+        if hasattr(_libdevice, name):
+            replacements.append((_libdevice, name, _through_torch(name)))
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))

@@ -18,6 +18,8 @@ except ImportError as error:
     raise MissingDependencyError("Triton", "pip install 'triton>=3.6' 'numpy<2.4'") from error
 
 _PRELUDE = Path(__file__).with_name("triton_prelude.py")
+_SWIZZLE_128B = 3
+"""The driver's `CU_TENSOR_MAP_SWIZZLE_128B`."""
 # Without contraction, a product has the same value for each of its users. `debug` keeps asserts.
 _OPTIONS = {
     "enable_fp_fusion": False,
@@ -73,20 +75,25 @@ def _compile(source: Path, arch: int, folder: Path) -> None:
             cause = cause.__cause__
         raise KernelError(f"{source} does not compile:\n{error}\n{cause}") from error
     facts: Any = compiled.metadata
-    boxes = [
-        (m["swizzle"], m["block_size"][-1] * m["elem_size"]) for m in facts.tensordesc_meta or ()
-    ]
-    if facts.global_scratch_size or boxes != [(3, 128)] * sum(
-        "tensordesc" in kind for kind in kinds
-    ):
+    if not _has_known_descriptors(facts, count=sum("tensordesc" in kind for kind in kinds)):
         raise KernelError(
             f"{source}: this version of Triton lays out descriptors in an unknown way"
         )
-    summary = {"symbol": facts.name, "threads": 32 * facts.num_warps, "shared_bytes": facts.shared}
-    caching.write_files(
-        folder, {"launch.json": json.dumps(summary | {"starts_early": launch["starts_early"]})}
-    )
+    summary = {
+        "symbol": facts.name,
+        "threads": 32 * facts.num_warps,
+        "shared_bytes": facts.shared,
+        "starts_early": launch["starts_early"],
+    }
+    caching.write_files(folder, {"launch.json": json.dumps(summary)})
     _assemble(compiled, folder / "kernel.cubin")
+
+
+def _has_known_descriptors(facts: Any, count: int) -> bool:
+    """The launcher encodes them on the host, with rows of 128 bytes that are swizzled as such."""
+    described = facts.tensordesc_meta or ()
+    boxes = [(each["swizzle"], each["block_size"][-1] * each["elem_size"]) for each in described]
+    return not facts.global_scratch_size and boxes == [(_SWIZZLE_128B, 128)] * count
 
 
 def _assemble(compiled: Any, cubin: Path) -> None:
@@ -104,8 +111,9 @@ def _assemble(compiled: Any, cubin: Path) -> None:
 
 def _machine_parameters(parameters: list[Any]) -> list[Any]:
     """Triton follows a descriptor with its shape and strides, and adds two scratch pointers."""
-    expanded = [
-        [x, *reversed(x.shape), *reversed(x.strides)] if isinstance(x, TensorMap) else [x]
-        for x in parameters
-    ]
-    return [*(x for group in expanded for x in group), 0, 0]
+    expanded = []
+    for parameter in parameters:
+        expanded.append(parameter)
+        if isinstance(parameter, TensorMap):
+            expanded += [*reversed(parameter.shape), *reversed(parameter.strides)]
+    return [*expanded, 0, 0]

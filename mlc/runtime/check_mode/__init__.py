@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Sequence
+from ctypes import c_uint32, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -25,9 +26,15 @@ _running = lock_that_forks_wait_for()
 
 class _Launch(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("entry", "parameters", "ranges")),
-        *((name, ctypes.c_uint32) for name in ("count", "blocks", "threads", "shared", "cluster")),
-        ("bad_index", ctypes.c_void_p),
+        ("entry", c_void_p),
+        ("parameters", c_void_p),
+        ("ranges", c_void_p),
+        ("count", c_uint32),
+        ("blocks", c_uint32),
+        ("threads", c_uint32),
+        ("shared", c_uint32),
+        ("cluster", c_uint32),
+        ("bad_index", c_void_p),
     )
 
 
@@ -38,8 +45,8 @@ def _build(name: str, arguments: Sequence[str], text: str, includes: Path) -> Pa
         flags = [*FLAGS, "-shared", "-fPIC", f"-I{_HERE}", f"-I{includes}"]
         run_compiler(name, [*flags, "-o", str(output), *arguments], text=text)
 
-    headers = [*sorted(_HERE.glob("*.[ch]*")), *sorted(includes.glob("*.cuh"))]
-    key = caching.digest(*FLAGS, *arguments, text, *(header.read_text() for header in headers))
+    headers = (header.read_text() for header in sorted(includes.glob("*.cuh")))
+    key = caching.digest(*FLAGS, *arguments, text, *support_files().values(), *headers)
     return caching.entry("cpu", f"{key}.so", make)
 
 
@@ -59,13 +66,13 @@ def load(path: Path, symbol: str, shape: LaunchShape) -> CpuKernel:
     built = _build(path.name, arguments, path.read_text() + entry, path.parent)
     with _building:
         emulator = _emulator((path.parent / "types.cuh").read_text())
-    address = ctypes.cast(ctypes.CDLL(str(built)).mlc_entry, ctypes.c_void_p)
+    address = ctypes.cast(ctypes.CDLL(str(built)).mlc_entry, c_void_p)
 
     def run(launch: Launch[Tensor]) -> None:
         buffers = [*launch.inputs, *launch.outputs]
         values = [*(buffer.data_ptr() for buffer in buffers), *launch.extras]
         held = [ctypes.create_string_buffer(_encode(value), 128) for value in values]
-        parameters = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
+        parameters = (c_void_p * len(held))(*map(ctypes.addressof, held))
         extents = [
             number
             for position, buffer in enumerate(buffers)
@@ -91,12 +98,11 @@ def _encode(value: int | TensorMap[Tensor]) -> bytes:
     if isinstance(value, int):
         return struct.pack("q", value)
     size = value.buffer.element_size()
-    address, strides = (
-        value.buffer.data_ptr() + value.offset * size,
-        [n * size for n in value.strides],
-    )
+    address = value.buffer.data_ptr() + value.offset * size
+    strides = [stride * size for stride in value.strides]
     if any(n % 16 for n in (address, *strides[1:])) or max(value.box) > 256 or 0 in value.shape:
         raise KernelError(f"the copy engine cannot use {value._replace(buffer=hex(address))}")  # pyright: ignore
+    # Each of the three has room for five dimensions.
     fields = (n for part in (strides, value.shape, value.box) for n in (*part, 0, 0, 0)[:5])
     corners = [n for pair in value.corners for n in pair] or [0] * 6
     return struct.pack("6Q12I6i", address, *fields, len(value.shape), size, *corners)
