@@ -11,8 +11,8 @@ from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import spelling, tensor_cores
 from mlc.targets.cuda.key_loop import KeyLoopCode, KeyLoopSchedule
-from mlc.targets.cuda.source import KernelFile
-from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product
+from mlc.targets.cuda.source import KernelFile, Product
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES
 from mlc.targets.cuda.tile_code import WHOLE, Held
 from mlc.targets.integers import ceil_div, round_up
 from mlc.targets.problem import Problem

@@ -8,8 +8,8 @@ from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
 from mlc.targets.cuda.attention import head_widths, render_attention
 from mlc.targets.cuda.key_loop import KeyLoopSchedule
-from mlc.targets.cuda.source import KernelFile
-from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product
+from mlc.targets.cuda.source import KernelFile, Product
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES
 from mlc.targets.integers import ceil_div, round_up
 from mlc.targets.problem import Problem
 

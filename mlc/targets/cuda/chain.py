@@ -10,8 +10,8 @@ from mlc.dialects.types import type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
 from mlc.targets.cuda.key_loop import KeyLoopCode, KeyLoopSchedule
-from mlc.targets.cuda.source import KernelFile
-from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product
+from mlc.targets.cuda.source import KernelFile, Product
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES
 from mlc.targets.cuda.tile_code import WHOLE, Held
 from mlc.targets.integers import round_up
 from mlc.targets.problem import Problem
@@ -105,9 +105,10 @@ def emit(file: KernelFile) -> KernelSource:
         "REGISTERS": registers,
         **schedule.constants("stages", "row_stages", "consumers", "turns", "backwards"),
     }
+    dtype = type_of(chain.operands[0]).dtype.name
     products = [
-        Product(code.dtype, keys),
-        Product(code.dtype, columns, b_transposed=True, from_registers=True),
+        Product(dtype, keys),
+        Product(dtype, columns, b_transposed=True, from_registers=True),
     ]
     hooks = ["operand", "fetch_scores", "weigh", "fetch", "finish"]
     return code.render("chain", hooks, constants, products=products, threads=threads)

@@ -53,7 +53,6 @@ class KeyLoopCode(TensorCoreCode):
         """Starts with the operands, whose boxes have `box_rows` rows."""
         super().__init__(file, columns)
         self.schedule, self.op = schedule, main_loop(file.kernel, graph.KeyLoop)
-        self.dtype = type_of(self.op.operands[0]).dtype.name
         self.maps = self.operands(self.op.operands, box_rows)
         self.scores = file.code(Axis("m", 2, 1, 8), Axis("k", schedule.tile["k"] // 8, 2, 8))
         """For the op's region, on a thread's two rows and its pairs of keys."""
@@ -68,8 +67,7 @@ class KeyLoopCode(TensorCoreCode):
             [*self.lines, f"{loop}<Schedule>({listed});"],
             self.maps,
             header=f"{loop}.cuh",
-            dtype=self.dtype,
-            schedule=constants,
+            constants=constants,
             shared_bytes=self.schedule.shared_bytes(self.file.kernel),
             **settings,
         )

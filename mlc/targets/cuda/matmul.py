@@ -10,8 +10,8 @@ from mlc.dialects.kernel import Kernel, Matmul, epilogue_of, main_loop
 from mlc.dialects.types import DType, type_of
 from mlc.targets import KernelSource
 from mlc.targets.cuda import tensor_cores
-from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile
-from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, Product, TensorCoreCode
+from mlc.targets.cuda.source import SHARED_BYTES, CudaSchedule, KernelFile, Product
+from mlc.targets.cuda.tensor_cores import BARRIER_BYTES, STAGING_BYTES, TensorCoreCode
 from mlc.targets.integers import ceil_div
 from mlc.targets.tensor_maps import (
     TensorMap,
@@ -254,8 +254,7 @@ def emit(file: KernelFile) -> KernelSource:
         code.lines,
         maps,
         header="matmul_f32.cuh" if operands.is_f32 else "matmul.cuh",
-        dtype=dtype,
-        schedule=constants,
+        constants=constants,
         products=[product],
         threads=threads,
         shared_bytes=schedule.shared_bytes(operands),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from mlc.dialects import core, tiled
 from mlc.dialects.expr import Size
@@ -30,6 +30,16 @@ class CudaSchedule(TileSchedule):
         return {name.upper(): getattr(self, name) for name in names}
 
 
+class Product(NamedTuple):
+    """A shape of the WGMMA instruction."""
+
+    dtype: str
+    width: int
+    a_transposed: bool = False
+    b_transposed: bool = False
+    from_registers: bool = False
+
+
 class KernelFile:
     def __init__(self, kernel: tiled.KernelOp, sizes: core.Sizes) -> None:
         self.kernel = kernel
@@ -44,14 +54,25 @@ class KernelFile:
         return {name: self.index.operand(x) for name, x in grid_indices(position, extents).items()}
 
     def render(
-        self, body: list[str], tensor_maps: Sequence[TensorMap] = (), **settings: Any
+        self,
+        body: list[str],
+        tensor_maps: Sequence[TensorMap] = (),
+        *,
+        header: str,
+        threads: int,
+        shared_bytes: int,
+        cluster: int = 1,
+        resident_blocks: int = 1,
+        products: Sequence[Product] = (),
+        constants: Mapping[str, Size] | None = None,
     ) -> KernelSource:
+        """A main loop from `header` needs its `products`, and `constants` for its `Schedule`."""
         kernel, symbols = self.kernel, self.kernel.size_symbols()
         pointers = [f"{type_of(buffer).dtype.name}* {x}" for buffer, x in self.buffers.items()]
         inputs, outputs = pointers[: kernel.inputs], pointers[kernel.inputs :]
         maps = [f"const __grid_constant__ TensorMap map{n}" for n in range(len(tensor_maps))]
         sizes = [f"i64 size{name[1:]}" for name in symbols]
-        defaults = {"products": [], "schedule": None, "cluster": 1, "resident_blocks": 1}
+        anchor = kernel.anchor
         text = render(
             "mlc.targets.cuda",
             "kernel.cu.j2",
@@ -60,6 +81,13 @@ class KernelFile:
             index_type=self.index.type,
             parameters=[*(f"const {x}" for x in inputs), *outputs, *maps, *sizes, "Order order"],
             body=[*(f"const Index {name} = size{name[1:]};" for name in symbols), *body],
-            **(defaults | settings),
+            header=header,
+            threads=threads,
+            shared_bytes=shared_bytes,
+            cluster=cluster,
+            resident_blocks=resident_blocks,
+            products=products,
+            schedule=constants,
+            dtype=anchor and type_of(anchor.operands[0]).dtype.name,
         )
         return KernelSource(f"{kernel.symbol}.cu", text, tuple(tensor_maps), takes_order=True)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -20,16 +19,6 @@ STAGING_BYTES = 8192
 """For each consumer, to rearrange its accumulators."""
 BARRIER_BYTES = 16
 """For each stage of a ring."""
-
-
-class Product(NamedTuple):
-    """A shape of the WGMMA instruction."""
-
-    dtype: str
-    width: int
-    a_transposed: bool = False
-    b_transposed: bool = False
-    from_registers: bool = False
 
 
 @dataclass(frozen=True)
