@@ -1,16 +1,19 @@
 """Matmul kernels: `tl.dot` on tiles from the copy engine."""
 
+from collections.abc import Iterator
 from itertools import product
 
 from xdsl.ir import SSAValue
 
-from mlc.dialects import core, expr, fused, indexing, kernel
+from mlc.dialects import expr, indexing, kernel
+from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
 from mlc.dialects.patches import Patches
-from mlc.dialects.types import DType, type_of
+from mlc.dialects.types import type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
-from mlc.targets.analysis import hinted_extents
+from mlc.targets.integers import ceil_div
+from mlc.targets.problem import Problem
 from mlc.targets.tensor_maps import (
     SWIZZLE_BYTES,
     batch_coordinates,
@@ -28,64 +31,71 @@ _PANEL_ROWS = 8
 _MANY_WAVES = 8
 
 
-def schedules(
-    definition: fused.KernelOp, sizes: core.Sizes, multiprocessors: int
-) -> list[TritonSchedule]:
-    matmul = kernel.main_loop(definition, kernel.Matmul)
-    batches, rows, columns = hinted_extents(definition, sizes)
-    groups = len(matmul.results)
-
-    size = type_of(matmul.operands[0]).dtype.size
-    depth = max(SWIZZLE_BYTES // size, 64)
-
-    def waves(m: int, n: int) -> int:
-        tiles = batches * -(-rows // m) * -(-columns // n)
-        return -(-tiles // multiprocessors)
-
-    def cycles(tile: tuple[int, int]) -> float:
-        m, n = tile
-        if size == 4:  # Splitting is most of the work, and two blocks overlap theirs.
-            return -(-waves(m, n) // 2) * (2 * m + n * groups)
-        gathering = 3 if matmul.patches else 1
-        return waves(m, n) * max(m * n * groups / 32, (gathering * m + n * groups) * 3)
-
-    def schedule(m: int, n: int, warps: int, kilobytes: int, persistent: int = 0) -> TritonSchedule:
-        rows = m + n * groups * (1 + 2 * matmul.rounds)
-        stages = min(max(1024 * kilobytes // (rows * depth * size), 3), 6)
-        tile = {"m": m, "n": n, "k": depth}
-        return TritonSchedule(tile, warps, stages, persistent * multiprocessors)
-
-    widths = [
-        n
-        for n in (16, 32, 64, 128)
-        if (is_column_major(matmul.operands[1]) or n * size >= SWIZZLE_BYTES)
-        and n >= kernel.RUN * definition.reduces_runs
-    ]
-    # fp32 also needs registers for the pieces of its operands.
-    most = max(128 * 192 if size < 4 and not matmul.rounds else 64 * 96, 64 * widths[0] * groups)
-    found = []
-    for m, n in sorted(
-        (t for t in product((64, 128), widths) if t[0] * t[1] * groups <= most), key=cycles
-    ):
-        # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
-        resident = 2 if waves(m, n) > 1 or size == 4 else 1
-        choices = (4, 8)[:: -1 if matmul.patches else 1] if m == 128 and n * groups > 64 else (4,)
-        # In a flattened loop, Triton does not overlap the products of several right operands.
-        may_persist = waves(m, n) > resident and groups == 1
-        for warps in choices:
-            options = [schedule(m, n, warps, 110 if resident == 2 else 200)]
-            if may_persist:
-                # The epilogue cannot reuse the stages' memory, and with 8 warps it takes 32 KB.
-                room, together = (100, 2) if resident == 2 and warps == 4 else (160, 1)
-                is_first = size < 4 and together == 2
-                options.insert(not is_first, schedule(m, n, warps, room, together))
-            found += options
-    is_plain = size < 4 and groups == 1 and not (matmul.patches or matmul.rounds)
-    if is_plain and waves(128, 256) > 1 and columns >= 256:
+def schedules(problem: Problem) -> list[TritonSchedule]:
+    model = _MatmulModel(problem)
+    found = [each for m, n in model.tiles() for each in model.schedules_for(m, n)]
+    waves = problem.waves(128, 256)
+    if model.is_plain and waves > 1 and problem.columns >= 256:
         # It loads the least, but nothing overlaps its epilogue or fills its last wave.
-        is_best = waves(128, 256) >= _MANY_WAVES
-        found.insert(0 if is_best else 2, schedule(128, 256, 8, 160, 1))
+        widest = model.schedule(128, 256, warps=8, kilobytes=160, persistent=1)
+        found.insert(0 if waves >= _MANY_WAVES else 2, widest)
     return found
+
+
+class _MatmulModel:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.op = problem, kernel.main_loop(problem.kernel, kernel.Matmul)
+        self.groups, self.size = len(self.op.results), type_of(self.op.operands[0]).dtype.size
+        self.is_f32 = self.size == 4
+        self.is_plain = self.groups == 1 and not (self.is_f32 or self.op.patches or self.op.rounds)
+
+    def tiles(self) -> list[tuple[int, int]]:
+        """Rows and columns, the fastest first."""
+        narrowest = 16 if is_column_major(self.op.operands[1]) else SWIZZLE_BYTES // self.size
+        if self.problem.kernel.reduces_runs:
+            narrowest = max(narrowest, kernel.RUN)
+        widths = [n for n in (16, 32, 64, 128) if n >= narrowest]
+        # fp32 also needs registers for the pieces of its operands.
+        sums = 64 * 96 if self.is_f32 or self.op.rounds else 128 * 192
+        most = max(sums, 64 * narrowest * self.groups)
+        fitting = ((m, n) for m, n in product((64, 128), widths) if m * n * self.groups <= most)
+        return sorted(fitting, key=self.cycles)
+
+    def cycles(self, tile: tuple[int, int]) -> float:
+        rows, width, waves = tile[0], tile[1] * self.groups, self.problem.waves(*tile)
+        if self.is_f32:  # Splitting is most of the work, and two blocks overlap theirs.
+            return ceil_div(waves, 2) * (2 * rows + width)
+        gathering = 3 if self.op.patches else 1
+        return waves * max(rows * width / 32, (gathering * rows + width) * 3)
+
+    def schedules_for(self, m: int, n: int) -> Iterator[TritonSchedule]:
+        waves = self.problem.waves(m, n)
+        # Where two blocks share a multiprocessor, one's epilogue overlaps the other's main loop.
+        resident = 2 if waves > 1 or self.is_f32 else 1
+        choices = (4,)
+        if m == 128 and n * self.groups > 64:
+            choices = (8, 4) if self.op.patches else (4, 8)
+        for warps in choices:
+            plain = self.schedule(m, n, warps, kilobytes=110 if resident == 2 else 200)
+            # In a flattened loop, Triton does not overlap the products of several right operands.
+            if waves <= resident or self.groups > 1:
+                yield plain
+            # The epilogue cannot reuse the stages' memory, and with 8 warps it takes 32 KB.
+            elif warps == 8:
+                yield from (plain, self.schedule(m, n, warps, kilobytes=160, persistent=1))
+            else:
+                persistent = self.schedule(m, n, warps, kilobytes=100, persistent=2)
+                yield from (plain, persistent) if self.is_f32 else (persistent, plain)
+
+    def schedule(
+        self, m: int, n: int, warps: int, kilobytes: int, persistent: int = 0
+    ) -> TritonSchedule:
+        """The stages take about `kilobytes`. Each multiprocessor has `persistent` blocks."""
+        depth = max(SWIZZLE_BYTES // self.size, 64)
+        rows = m + n * self.groups * (3 if self.op.rounds else 1)
+        stages = min(max(1024 * kilobytes // (rows * depth * self.size), 3), 6)
+        blocks = persistent * self.problem.multiprocessors
+        return TritonSchedule({"m": m, "n": n, "k": depth}, warps, stages, blocks)
 
 
 def emit(code: TileCode) -> KernelSource:
@@ -115,30 +125,29 @@ def _add_tile(code: TileCode, position: str) -> None:
         f"m0 = (first + (tile - first * {across}) % height).to(tl.int32) * {tile['m']}",
         f"n0 = ((tile - first * {across}) // height).to(tl.int32) * {tile['n']}",
     ]
-    totals = [
-        code.define(r, f"tl.zeros([{tile['m']}, {tile['n']}], tl.float32)") for r in matmul.results
-    ]
+    totals = [code.define(x, spelling.zeros(tile["m"], tile["n"])) for x in matmul.results]
     left, copies = matmul.operands[0], dict(zip(matmul.rights, matmul.copies))
     patches, steps = matmul.convolution, expr.ceil_div(type_of(left).shape[-1], tile["k"])
     all_steps = spelling.index(steps * (patches.taps if patches else 1))
-    dot = "prelude.dot_f32" if type_of(left).dtype is DType.f32 else "tl.dot"
+    dot = spelling.dot(type_of(left).dtype)
     for name in "mn":
         code.span(name, f"{name}0.to({code.index_type})", tile[name], name == "n")
     with code.block(f"for step in range(0, tl.cast({all_steps}, tl.int32)):"):
         if patches:
-            code.lines.append(f"tap = tl.cast(step // {spelling.operand(steps)}, tl.int32)")
-            code.lines.append(
-                f"k0 = tl.cast(step % {spelling.operand(steps)}, tl.int32) * {tile['k']}"
-            )
+            per_tap = spelling.operand(steps)
+            code.lines.append(f"tap = tl.cast(step // {per_tap}, tl.int32)")
+            code.lines.append(f"k0 = tl.cast(step % {per_tap}, tl.int32) * {tile['k']}")
             code.lines.append(f"left = {_load_pixels(code, left, patches)}")
         else:
             code.lines.append(f"k0 = step * {tile['k']}")
             code.lines.append(f"left = {_load(code, left, 'm', 'k')}")
         for total, right in zip(totals, matmul.rights):
             loaded = _load(code, right, "k", "n", by_tap=bool(patches))
-            loaded += ".to(left.dtype)" * matmul.rounds
+            if matmul.rounds:
+                loaded += ".to(left.dtype)"
             if right in copies:
-                code.lines += [f"right = {loaded}", *_keep(code, copies[right], loaded := "right")]
+                code.lines += [f"right = {loaded}", *_keep(code, copies[right], "right")]
+                loaded = "right"
             code.lines.append(f"{total} = {dot}(left, {loaded}, {total})")
     # If a cast is the first to read the sums, the assembler waits after every product of the loop.
     code.lines += [f"{total} += 0.0" for total in totals]
@@ -162,30 +171,34 @@ def _load(code: TileCode, window: SSAValue, rows: str, columns: str, by_tap: boo
     )
     batch = [f"tl.cast({spelling.index(place)}, tl.int32)" for place in reversed(places)]
     loaded = f"{name}.load([{', '.join([*batch, outer + '0', inner + '0'])}])"
-    return loaded + f".reshape({shape})" * bool(ones) + ".T" * is_column_major(window)
+    if ones:
+        loaded += f".reshape({shape})"
+    return f"{loaded}.T" if is_column_major(window) else loaded
 
 
 def _keep(code: TileCode, copy: SSAValue, value: str) -> list[str]:
     """The first tile of rows writes out a step of a rounded right operand."""
-    window, index = window_of(copy), (expr.symbol("k"), expr.symbol("n"))
-    address = spelling.operand(indexing.offset(index, window.type.strides))
-    mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
+    pointers, mask = _element(code, copy, (expr.symbol("k"), expr.symbol("n")))
     return [
         f"k = (k0 + tl.arange(0, {code.kernel.tile['k']})[:, None]).to({code.index_type})",
-        f"tl.store({code.names[window.operands[0]]} + {address}, {value}, (m0 == 0) & {mask})",
+        f"tl.store({pointers}, {value}, (m0 == 0) & {mask})",
     ]
 
 
 def _load_pixels(code: TileCode, image: SSAValue, patches: Patches) -> str:
     """What one tap of the filter reads for each row of the tile."""
-    window, tile = window_of(image), code.kernel.tile
     m, tap, c = map(expr.symbol, ("m", "tap", "c"))
-    code.lines.append(f"c = k0 + tl.arange(0, {tile['k']})[None, :]")
-    _, down, across = patches.pixels(window.type.shape)
-    taps = tap // patches.filter[1], tap % patches.filter[1]
-    h, w = map(patches.source, (0, 1), (m // across % down, m % across), taps)
-    index = (m // (across * down), h, w, c)
+    code.lines.append(f"c = k0 + tl.arange(0, {code.kernel.tile['k']})[None, :]")
+    _, down, across = patches.pixels(type_of(image).shape)
+    h = patches.source(0, m // across % down, tap // patches.filter[1])
+    w = patches.source(1, m % across, tap % patches.filter[1])
+    pointers, mask = _element(code, image, (m // (across * down), h, w, c))
+    return f"tl.load({pointers}, mask={mask}, other=0)"
+
+
+def _element(code: TileCode, value: SSAValue, index: tuple[Size, ...]) -> tuple[str, str]:
+    """The pointers to an operand at `index`, and the mask of those that lie inside it."""
+    window = window_of(value)
     address = window.offset + indexing.offset(index, window.type.strides)
     mask = " & ".join(spelling.conditions(list(map(Bound, index, window.type.shape))))
-    pointers = f"{code.names[window.operands[0]]} + {spelling.operand(address)}"
-    return f"tl.load({pointers}, mask={mask}, other=0)"
+    return f"{code.names[window.operands[0]]} + {spelling.operand(address)}", mask
