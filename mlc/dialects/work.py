@@ -1,6 +1,10 @@
 """How much one launch of a kernel moves and computes, at the sizes' hints."""
 
-from mlc.dialects import core, expr, graph
+from collections.abc import Iterable
+
+from xdsl.ir import Operation
+
+from mlc.dialects import core, expr, graph, scalar
 from mlc.dialects.builder import users
 from mlc.dialects.kernel import Kernel, Matmul
 from mlc.dialects.types import type_of
@@ -19,6 +23,11 @@ def bytes_moved(kernel: Kernel, sizes: core.Sizes) -> int:
         count = sizes.hint(kind.span)
         total += (count if is_scored else min(count, sum(reached))) * kind.dtype.size
     return total
+
+
+def instructions(ops: Iterable[Operation]) -> int:
+    """Roughly, for the scalar functions among `ops` at one point."""
+    return sum(scalar.FUNCTIONS[op.function].cost for op in ops if isinstance(op, core.MapOp))
 
 
 def flops(kernel: Kernel, sizes: core.Sizes) -> int:

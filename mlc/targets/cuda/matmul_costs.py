@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from mlc.dialects import core, expr, kernel, scalar
+from mlc.dialects import core, expr, kernel
 from mlc.dialects.types import type_of
+from mlc.dialects.work import instructions
 from mlc.targets.cuda.matmul import MatmulSchedule, Operands
 from mlc.targets.cuda.source import SHARED_BYTES
 from mlc.targets.cuda.tensor_cores import soft_maximum, store_vector
@@ -53,9 +54,8 @@ class MatmulModel:
         self.unit = kernel.RUN if definition.reduces_runs or is_wide else 16
         ops = kernel.epilogue_of(definition)
         functions = [op.function for op in ops if isinstance(op, core.MapOp)]
-        work = sum(scalar.FUNCTIONS[name].cost for name in functions)
         accesses = [op for op in ops if isinstance(op, kernel.Access)]
-        self.epilogue_work = work + 2 * len(accesses) + 2 * self.operands.groups
+        self.epilogue_work = instructions(ops) + 2 * len(accesses) + 2 * self.operands.groups
         self.epilogue_code = self.epilogue_work - sum(_WAITING.get(name, 0) for name in functions)
         self.draws = "philox" in functions
         streams = [op for op in accesses if {"m", "n"} <= expr.symbols(op.offset)]

@@ -5,13 +5,15 @@ from dataclasses import replace
 from itertools import product
 
 from mlc.dialects import fused
-from mlc.dialects.work import bytes_moved
+from mlc.dialects.work import bytes_moved, instructions
 from mlc.targets.cuda.rows import RowSchedule
 from mlc.targets.integers import ceil_div, next_power_of_two, round_up
 from mlc.targets.problem import Problem
 
 _BLOCK_BYTES = 4096
 """Blocks start 1.2 ns apart, so each must move this much to keep memory busy."""
+_BRIEF = 192
+"""Instructions for one thread that take little time beside a launch."""
 _THREADS_FOR_A_ROW = (8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 640)
 
 
@@ -54,6 +56,10 @@ def _vector(problem: Problem, along: str) -> int:
 def _flat_schedule(problem: Problem) -> RowSchedule:
     """For a pointwise kernel of one row: each thread takes a vector, or a few if there are many."""
     vector, repeats = _vector(problem, "n"), 1
+    if problem.has_static_columns:  # While multiprocessors are idle, more threads share long work.
+        cost, threads = instructions(problem.kernel.body.ops), 128 * problem.multiprocessors
+        while vector > 1 and vector * cost > _BRIEF and problem.columns <= threads * vector // 2:
+            vector //= 2
     if not problem.has_large_body:
         if problem.columns >= 4096 * vector * problem.multiprocessors:
             repeats *= 2
