@@ -16,7 +16,6 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc import compilation, plugins
     from mlc.dialects.functions import BACKWARD, MAIN
     from mlc.errors import UnsupportedError
-    from mlc.importers import torch_hooks, trace_cache
     from mlc.importers.aten import LOWERINGS
     from mlc.importers.decompositions import decompositions
     from mlc.importers.experts import spell_out_experts
@@ -25,6 +24,8 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.masks import drop_constant_masks
     from mlc.importers.partition import partition
     from mlc.importers.parts import compile_parts, operators_of
+    from mlc.importers.torch_hooks import aot, dynamo, trace_cache
+    from mlc.importers.torch_hooks.partitioner import handed_on
     from mlc.options import Options, parse_options
     from mlc.runtime import caching
     from mlc.runtime.arguments import Signature
@@ -64,37 +65,16 @@ def compile_graph(
         return _fall_back(settings, module, str(error))
     if written == []:
         return compiled
-
-    # Tracing builds in how written inputs share memory with others, and Dynamo has no guard on it.
-    sharing = traced = None
-    fall_back = cache(partial(_fall_back, settings, module))
-
-    def is_as_traced(arguments: Sequence[Any]) -> bool:
-        nonlocal sharing, traced
-        # Dynamo's DDP optimizer gives fake tensors, and the real ones only at the next call.
-        if sharing is None and not any(isinstance(x, FakeTensor) for x in arguments):
-            found = placements if written is None else _overlaps_of(arguments, written)
-            traced, sharing = found(arguments), found
-        return sharing is None or sharing(arguments) == traced
-
-    is_as_traced(inputs)
-
-    def run(*arguments: Any) -> Any:
-        if is_as_traced(arguments):
-            return compiled(*arguments)
-        reason = "an input that it writes overlaps others differently than when it was compiled"
-        return fall_back(reason)(*arguments)
-
-    return run
+    reason = "an input that it writes overlaps others differently than when it was compiled"
+    fallback = cache(partial(_fall_back, settings, module, reason))
+    return _guarded_by_overlaps(compiled, fallback, inputs, written)
 
 
 # Collections during Dynamo's own tracing find next to nothing, and take a tenth of a first call.
-torch_hooks.around_compilations(compile_graph, collector_paused)
+dynamo.around_compilations(compile_graph, collector_paused)
 
 
-def _load_or_trace(
-    options: Options, module: fx.GraphModule, inputs: Sequence[Any]
-) -> torch_hooks.Traced:
+def _load_or_trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> aot.Traced:
     trace = partial(_trace, options, module, inputs)
     description = None if compilation.is_watched() else trace_cache.describe(module, inputs)
     if description is None:
@@ -108,16 +88,40 @@ def _load_or_trace(
     )
 
 
-def _trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> torch_hooks.Traced:
+def _trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> aot.Traced:
     training = replace(options, freeze=False)
-    compilers = torch_hooks.Compilers(
-        partial(_compile_aten, options, MAIN),
-        partial(_compile_aten, training, MAIN),
-        partial(_compile_aten, training, BACKWARD),
+    compilers = aot.Compilers(
+        inference=partial(_compile_aten, options, MAIN),
+        forward=partial(_compile_aten, training, MAIN),
+        backward=partial(_compile_aten, training, BACKWARD),
     )
     spell_out_experts(module)
     keep_linears_whole(module)
-    return torch_hooks.trace_aten(module, inputs, decompositions(LOWERINGS), partition, compilers)
+    return aot.trace_aten(module, inputs, decompositions(LOWERINGS), partition, compilers)
+
+
+def _guarded_by_overlaps(
+    compiled: Callable[..., Any],
+    fallback: Callable[[], Callable[..., Any]],
+    inputs: Sequence[Any],
+    written: list[int] | None,
+) -> Callable[..., Any]:
+    """Tracing builds in how written inputs share memory with others, and Dynamo has no guard."""
+    sharing_of = traced = None
+
+    def is_as_traced(arguments: Sequence[Any]) -> bool:
+        nonlocal sharing_of, traced
+        # Dynamo's DDP optimizer gives fake tensors, and the real ones only at the next call.
+        if sharing_of is None and not any(isinstance(x, FakeTensor) for x in arguments):
+            found = placements if written is None else _overlaps_of(arguments, written)
+            traced, sharing_of = found(arguments), found
+        return sharing_of is None or sharing_of(arguments) == traced
+
+    def run(*arguments: Any) -> Any:
+        return compiled(*arguments) if is_as_traced(arguments) else fallback()(*arguments)
+
+    is_as_traced(inputs)
+    return run
 
 
 def _overlaps_of(inputs: Sequence[Any], written: list[int]) -> Callable[[Sequence[Any]], object]:
@@ -138,15 +142,17 @@ def _compile_aten(
     options: Options, name: str, module: fx.GraphModule, _: Sequence[Any]
 ) -> BoxedFunction:
     drop_constant_masks(module)
-    weights = torch_hooks.weight_positions(module.graph, name == BACKWARD)
-    objects = torch_hooks.handed_on(module.graph)
+    weights = aot.weight_positions(module.graph, name == BACKWARD)
+    objects = handed_on(module.graph)
     results: Any = module.graph.output_node().args[0]
     passed = {position: objects[x] for position, x in enumerate(results) if x in objects}
     try:
         interface = Interface(weights, name=name, objects=objects)
         imported = import_graph(module, interface, options.strict)
-        inputs = imported.device, imported.constants, imported.literal_results, passed
-        return trace_cache.Storable(partial(_bound, _built(options, imported), name, *inputs))
+        executable = _built(options, imported)
+        constants, literals = imported.constants, imported.literal_results
+        load = partial(_bound, executable, name, imported.device, constants, literals, passed)
+        return trace_cache.Storable(load)
     except UnsupportedError as error:
         if not options.strict:
             return boxed(_in_parts(options, module, weights, str(error)))
@@ -190,7 +196,7 @@ def _built(options: Options, imported: Imported) -> Executable:
     compilation.configure(imported.module, options, imported.device)
     gpu = imported.device if imported.device.type == "cuda" else -1
     # The autotuner runs kernels, on the current device.
-    with torch_hooks.real_tensors(), torch.cuda.device(gpu):
+    with dynamo.real_tensors(), torch.cuda.device(gpu):
         return compilation.build(imported.module)
 
 
@@ -202,6 +208,7 @@ def _bound(
     literals: dict[int, Any],
     passed: Mapping[int, int],
 ) -> BoxedFunction:
+    """The function as AOTAutograd calls it. `passed` has the results that are just an input."""
     function = executable.boxed(name, device)
 
     def run(arguments: list[Any]) -> Sequence[Any]:

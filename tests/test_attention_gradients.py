@@ -8,7 +8,7 @@ import mlc
 from benchmarks import accuracy
 from mlc.dialects.kernel import kernels_of
 from mlc.dialects.levels import LEVELS
-from mlc.importers.torch_hooks import attention_kept_whole
+from mlc.importers.torch_hooks.aot import attention_kept_whole
 from mlc.targets import target_of
 from tests.support import assert_every_level_parses_back, bfloat, half
 from tests.test_schedules import distinct_kinds

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 
 import mlc
 from mlc import backend
-from mlc.importers import torch_hooks
 from mlc.importers.linear import LINEAR
+from mlc.importers.torch_hooks import dynamo
 from tests.support import check, check_compiled, half, on
 
 
@@ -107,7 +107,7 @@ def test_a_context_surrounds_only_its_own_backends_compilations():
         events.append("backend")
         return module.forward
 
-    torch_hooks.around_compilations(ours, context)
+    dynamo.around_compilations(ours, context)
     try:
         torch.compile(lambda x: x + 1, backend="eager")(randn(2))
         torch.compile(lambda x: x + 2, backend=ours)(randn(2))

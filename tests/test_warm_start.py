@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import mlc
 from mlc import autotuner, compilation, plugins
 from mlc.errors import UnsupportedError
-from mlc.importers import torch_hooks, trace_cache
+from mlc.importers.torch_hooks import aot, trace_cache
 from mlc.runtime import caching
 from mlc.runtime.host import Launches
 from tests.scenarios import SCENARIOS
@@ -31,9 +31,9 @@ SOME_SCENARIOS = ["writes_through_views_reach_the_input", "batch_size_changes_wh
 @pytest.fixture(autouse=True)
 def traces(monkeypatch, request):
     """Gets an item whenever AOTAutograd runs. The test shares kernels with others, and no graph."""
-    calls, trace = [], torch_hooks.trace_aten
+    calls, trace = [], aot.trace_aten
     monkeypatch.setenv("MLC_DEBUG", "0")
-    monkeypatch.setattr(torch_hooks, "trace_aten", lambda *args: calls.append(1) or trace(*args))
+    monkeypatch.setattr(aot, "trace_aten", lambda *args: calls.append(1) or trace(*args))
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield calls
 
@@ -334,8 +334,8 @@ def test_strict_refuses_a_backward_graph_only_when_it_runs():
 
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_autograd_learns_of_a_write_by_a_graph_without_wrappers(is_warm, device, monkeypatch):
-    made, unwrapped = [], torch_hooks.unwrapped
-    for module in (torch_hooks, trace_cache):
+    made, unwrapped = [], aot.unwrapped
+    for module in (aot, trace_cache):
         monkeypatch.setattr(module, "unwrapped", lambda *a: made.append(1) or unwrapped(*a))
     x, w = randn(4, device=device), randn(4, device=device, requires_grad=True)
     for _ in range(1 + is_warm):

@@ -17,7 +17,7 @@ from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.op import Op
 from mlc.dialects.types import TensorType, type_of
 from mlc.importers.symbols import Bounds, hint_of
-from mlc.importers.torch_hooks import Comparison
+from mlc.importers.torch_hooks.exporting import Comparison
 
 
 def narrowed_ranges(program: ExportedProgram, made: Iterable[Comparison]) -> dict[Any, Bounds]:

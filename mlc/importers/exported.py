@@ -22,7 +22,7 @@ from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
 from mlc.importers.joint import import_joint
-from mlc.importers.torch_hooks import eager_convolution_layouts, size_comparisons
+from mlc.importers.torch_hooks.exporting import eager_convolution_layouts, size_comparisons
 
 _COMPARISONS = "mlc_comparisons"
 

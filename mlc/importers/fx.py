@@ -2,37 +2,38 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
-from xdsl.dialects.builtin import (
-    FileLineColLoc,
-    IntAttr,
-    LocationAttr,
-    ModuleOp,
-    StringAttr,
-    UnknownLoc,
-)
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from mlc.dialects import collectives, core, graph
 from mlc.dialects.builder import Builder, erase
 from mlc.dialects.expr import Expr
-from mlc.dialects.types import DType, SizeType, TensorType, tensor, type_of
+from mlc.dialects.types import DType, SizeType, TensorType
 from mlc.errors import UnsupportedError
 from mlc.importers.aten import LOWERINGS
-from mlc.importers.aten.call import Call, Declined, RuntimeFloat, aten
+from mlc.importers.aten.call import Call, Declined, RuntimeFloat
+from mlc.importers.memory import Memory
+from mlc.importers.nodes import (
+    aten,
+    bases,
+    last_base,
+    location_of,
+    named_arguments,
+    split_arguments,
+    tensors_of,
+)
 from mlc.importers.saved import ONLY_SAVED
 from mlc.importers.symbols import Symbols
-from mlc.importers.torch_hooks import real_tensors
+from mlc.importers.torch_hooks.dynamo import real_tensors
 
 _FLOAT_OPERATORS = {"truediv": "div", "sym_sqrt": "sqrt", "sym_float": "cast"} | {
     name: name for name in ("add", "sub", "mul", "neg", "pow")
@@ -86,69 +87,59 @@ class _Importer:
     def __init__(
         self, module: fx.GraphModule, interface: Interface, strict: bool, symbols: Symbols
     ) -> None:
-        self.module, self.interface, self.strict = module, interface, strict
-        self.symbols = symbols
+        self.module, self.interface, self.symbols = module, interface, symbols
+        self.device = _device_of(module.graph)
         self.block = Block()
         self.build = Builder(self.block)
         self.weights: list[str | None] = []
         self.constants: list[Tensor] = []
         self.values: dict[fx.Node, Any] = {}
-        self.stored: dict[fx.Node, Any] = {}
-        """The nodes that are in memory as eager has them."""
-        self.assigned: dict[fx.Node, SSAValue] = {}
-        self.aliased: set[fx.Node] = set()
-        """The nodes that a fallback has returned a view of."""
-        self.uploaded: dict[fx.Node, SSAValue] = {}
         self.claims: list[Any] = []
-        devices = {t.device for node in module.graph.nodes for t in _tensors(node)}
-        others = devices - {torch.device("cpu")}
-        if len(others) > 1 or any(device.type != "cuda" for device in others):
-            raise UnsupportedError(f"the graph runs on {' and '.join(sorted(map(str, others)))}")
-        self.device = others.pop() if others else torch.device("cpu")
+        """What the graph asserts of its sizes."""
+        self.memory = Memory(self.block, self.build, self.values, symbols, self.device, strict)
 
     def run(self) -> Imported:
-        if self.interface.updates:
-            _view_updated_inputs(self.module.graph, self.interface.updates)
+        updates = self.interface.updates
+        if updates:
+            _view_updated_inputs(self.module.graph, updates)
         *nodes, output = self.module.graph.nodes
-        results = [r for i, r in enumerate(output.args[0]) if i not in self.interface.updates]
-        results = [None if r in self.interface.objects else r for r in results]
-        bases = {[*_bases(r)][-1] for r in results if isinstance(r, fx.Node)}
-        for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
-            self.build.location = _location(node.meta.get("stack_trace"))
-            try:
-                self.values[node] = self.visit(node)
-                # Kernels follow the order of the ops, and a late copy would keep its source alive.
-                if node in bases and isinstance(self.values[node], SSAValue):
-                    self.in_memory(node, at_end=True)
-            except UnsupportedError as error:
-                where = core.source_line(self.build.location)
-                raise UnsupportedError(f"{where}: {error}" if where else str(error)) from None
-        for position, target in self.interface.updates.items():
+        results = [x for position, x in enumerate(output.args[0]) if position not in updates]
+        results = [None if x in self.interface.objects else x for x in results]
+        computed = [x for x in results if isinstance(x, fx.Node)]
+        literals = {position: x for position, x in enumerate(results) if not isinstance(x, fx.Node)}
+
+        self.visit_all(nodes, returned_bases=set(map(last_base, computed)))
+        for position, target in updates.items():
             self.assign(target, output.args[0][position])
-        returned = [self.result(r) for r in results if isinstance(r, fx.Node)]
-        for target, value in self.assigned.items():
-            self.build.add(graph.AssignOp([self.stored[target], value]))
+        returned = [self.result(node) for node in computed]
+        for target, value in self.memory.assigned.items():
+            self.build.add(graph.AssignOp([self.memory.stored[target], value]))
         self.build.add(core.ReturnOp(returned))
         if not self.interface.is_guarded:
             self.check_claims()
-        marks = [r.meta.get(ONLY_SAVED) for r in reversed(results) if isinstance(r, fx.Node)]
+
         function = core.FuncOp(body=self.block, symbol=self.interface.name, weights=self.weights)
-        function.saves = len([*takewhile(bool, marks)])
-        literals = {i: r for i, r in enumerate(results) if not isinstance(r, fx.Node)}
+        function.saves = len(list(takewhile(lambda x: x.meta.get(ONLY_SAVED), reversed(computed))))
         module = ModuleOp([*(op.clone() for op in self.symbols.declarations), function])
         return Imported(module, self.device, self.constants, literals)
+
+    def visit_all(self, nodes: list[fx.Node], returned_bases: set[fx.Node]) -> None:
+        for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
+            self.build.location = location_of(node)
+            try:
+                self.values[node] = self.visit(node)
+                # Kernels follow the order of the ops, and a late copy would keep its source alive.
+                if node in returned_bases and isinstance(self.values[node], SSAValue):
+                    self.memory.in_memory(node, at_end=True)
+            except UnsupportedError as error:
+                where = core.source_line(self.build.location)
+                raise UnsupportedError(f"{where}: {error}" if where else str(error)) from None
 
     def check_claims(self) -> None:
         for claim in dict.fromkeys([*self.claims, *self.symbols.guards()]):
             if (holds := self.symbols.condition(claim)) is not None:
-                args = [holds, f"the program was traced for {self.symbols.describe(claim)}"]
-                check = core.ExternOp(
-                    operator="aten._assert_scalar.default", args=args, vendor=True
-                )
-                self.at_start().add(check)
-
-    def at_start(self) -> Builder:
-        return Builder(self.block.first_op or self.block)
+                message = f"the program was traced for {self.symbols.describe(claim)}"
+                self.memory.at_start().vendor(aten._assert_scalar.default, [], holds, message)
 
     def visit(self, node: fx.Node) -> Any:
         example = 0 if node in self.interface.objects else node.meta.get("val")
@@ -162,17 +153,15 @@ class _Importer:
             return self.argument(node, constant, node.name)
         if node.target is operator.getitem:
             source, position = node.args
-            if source in self.stored:
-                self.stored[node] = self.stored[source][position]
+            if source in self.memory.stored:
+                self.memory.stored[node] = self.memory.stored[source][position]
             return self.values[source][position]  # pyright: ignore[reportArgumentType]
-        if node.target is aten._local_scalar_dense.default and not isinstance(
-            example, torch.SymFloat
-        ):
+        if isinstance(example, torch.SymFloat):
+            return self.runtime_float(node)
+        if node.target is aten._local_scalar_dense.default:
             raise UnsupportedError("an integer or a boolean depends on the data")
         if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
             return self.symbols.size(example)
-        if isinstance(example, torch.SymFloat):
-            return self.runtime_float(node)
         if node.target is aten._assert_scalar.default:
             claims = (source.meta.get("val") for source in node.all_input_nodes)
             self.claims += [claim.node.expr for claim in claims if isinstance(claim, torch.SymBool)]
@@ -182,22 +171,24 @@ class _Importer:
             return self.assign(*node.args[:2])
         if node.target is aten.lift_fresh_copy.default and (number := self.literal_number(node)):
             return number
+        return self.tensor_operator(node)
+
+    def tensor_operator(self, node: fx.Node) -> Any:
+        """Lowers it, or else leaves it to PyTorch."""
         if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
             raise UnsupportedError(f"{node.target} is not a functional operator")
-        tensors = _tensors(node)
+        tensors = tensors_of(node)
         types = [self.symbols.type(t) for t in tensors]
         if node.target.namespace == collectives.NAMESPACE:
-            return _shaped_like(example, self.collective(node, types))
-        try:
-            is_here = all(t.device == self.device for t in tensors) or _is_scalar_arithmetic(node)
-            if node.target not in LOWERINGS or not is_here:
-                raise Declined
-            values = self.lower(node, types)
-        except Declined:
-            values = self.extern(node, types, str(node.target) in _VENDOR_OPERATORS)
-            self.stored[node] = _shaped_like(example, values)
-            self.aliased.update(_bases(node))
-        return _shaped_like(example, values)
+            return _nested_as(node, self.memory.collective(node, types))
+        is_here = all(t.device == self.device for t in tensors) or _is_scalar_arithmetic(node)
+        if is_here and node.target in LOWERINGS:
+            with suppress(Declined):
+                return _nested_as(node, self.lower(node, types))
+        values = self.memory.extern(node, types, vendor=str(node.target) in _VENDOR_OPERATORS)
+        self.memory.stored[node] = _nested_as(node, values)
+        self.memory.aliased.update(bases(node))
+        return self.memory.stored[node]
 
     def argument(self, node: fx.Node, example: object, weight: str | None) -> Any:
         if isinstance(example, Tensor):
@@ -211,7 +202,7 @@ class _Importer:
         words = re.findall("[A-Za-z0-9]+", node.name.lstrip("_0123456789"))
         argument.name_hint = "_".join(words) or None
         self.weights.append(weight)
-        self.stored[node] = argument
+        self.memory.stored[node] = argument
         return argument if value is None else value
 
     def literal_number(self, node: Any) -> SSAValue | None:
@@ -224,7 +215,8 @@ class _Importer:
 
     def runtime_float(self, node: fx.Node) -> RuntimeFloat:
         if node.target is aten._local_scalar_dense.default:
-            return RuntimeFloat(self.build.cast(self.on_device(node.all_input_nodes[0]), DType.f64))
+            scalar = self.memory.on_device(node.all_input_nodes[0])
+            return RuntimeFloat(self.build.cast(scalar, DType.f64))
         function = _FLOAT_OPERATORS.get(getattr(node.target, "__name__", "").lstrip("_"))
         if function is None:
             raise UnsupportedError(f"a Python float comes from {node.target}")
@@ -240,7 +232,8 @@ class _Importer:
 
     def lower(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
         call = self.call(node, types)
-        args, kwargs = _bind(node, *fx.map_arg((node.args, node.kwargs), self.on_device))
+        named: Any = fx.map_arg(named_arguments(node), self.memory.on_device)
+        args, kwargs = split_arguments(node, named)
         last = self.block.last_op
         try:
             found = LOWERINGS[node.target](call, *args, **kwargs)
@@ -259,106 +252,16 @@ class _Importer:
         """The latest first."""
         return list(takewhile(lambda op: op is not last, reversed(self.block.ops)))
 
-    def on_device(self, node: fx.Node) -> Any:
-        if not self.is_on_host(node) or node not in self.stored:  # The latter is computed here.
-            return self.values[node]
-        if node not in self.uploaded:
-            self.uploaded[node] = self.upload(self.stored[node])
-        return self.uploaded[node]
-
-    def is_on_host(self, node: fx.Node) -> bool:
-        example = node.meta.get("val")
-        return isinstance(example, Tensor) and example.device != self.device
-
-    def upload(self, value: SSAValue) -> SSAValue:
-        kind = type_of(value)
-        # An argument goes up first, so that the transfer does not split a run of launches.
-        build = self.at_start() if value.owner is self.block else self.build
-
-        def call(name: str, operands: list[SSAValue], *args: Any, **kwargs: Any) -> SSAValue:
-            args = (*({"operand": number} for number in range(len(operands))), *args)
-            op = core.ExternOp(
-                operands, kind, operator=name, args=args, kwargs=kwargs or None, vendor=True
-            )
-            return build.add(op).result
-
-        here = {"device": None}
-        if kind.shape:
-            return call("aten._to_copy.default", [value], device=here)
-        # A copy would wait for the GPU, whereas a fill passes the number to a kernel.
-        dtype = {"torch": kind.dtype.torch_name}
-        empty = call("aten.empty.memory_format", [], [], dtype=dtype, device=here)
-        return call("aten.fill.Tensor", [empty, value])
-
-    def collective(self, node: fx.Node, types: list[TensorType]) -> list[SSAValue]:
-        """Waits at once, wherever the graph does. `overlap-collectives` moves the two apart."""
-        name, sources = str(node.target), node.all_input_nodes
-        if any(map(self.is_on_host, sources)):
-            raise UnsupportedError(f"{name} exchanges CPU tensors in a graph for the GPU")
-        if name == collectives.WAIT:
-            if (base := [*_bases(sources[0])][-1]) in self.stored:  # Others may have started one.
-                build = self.at_start() if base.op == "placeholder" else self.build
-                build.add(collectives.wait_for(self.stored[base]))
-            return [self.values[sources[0]]]
-        if name not in collectives.STARTS:
-            raise UnsupportedError(f"{name} is not a collective that mlc knows")
-        # Results are dense whatever tracing says, and a copy to other strides would not wait.
-        started = self.extern(node, [tensor(t.dtype, t.shape) for t in types], True, self.dense)
-        return [self.build.add(collectives.wait_for(x, x.op.operands)).result for x in started]
-
-    def dense(self, node: fx.Node) -> SSAValue:
-        kind = self.symbols.type(node.meta["val"])
-        is_dense = kind == tensor(kind.dtype, kind.shape)
-        return self.in_memory(node) if is_dense else self.build.materialize(self.values[node])
-
-    def extern(
-        self,
-        node: fx.Node,
-        types: list[TensorType],
-        is_chosen: bool = False,
-        place: Callable[[fx.Node], SSAValue] | None = None,
-    ) -> list[Any]:
-        if self.strict and not is_chosen:
-            raise UnsupportedError(f"{node.target} would fall back to PyTorch, and strict is set")
-        if any(not isinstance(x, Tensor | None) for x in _leaves(node.meta.get("val"))):
-            raise UnsupportedError(f"{node.target} returns a Python value")
-        operands: list[SSAValue] = []
-
-        def literal(value: Any) -> Any:
-            if isinstance(value, fx.Node) and _tensors(value):
-                operands.append((place or self.in_memory)(value))
-                return {"operand": len(operands) - 1}
-            match value := self.values[value] if isinstance(value, fx.Node) else value:
-                case list() | tuple():
-                    return [literal(item) for item in value]
-                case torch.dtype() | torch.layout() | torch.memory_format():
-                    return {"torch": str(value).removeprefix("torch.")}
-                case torch.device():
-                    return {"device": None if value.type == self.device.type else str(value)}
-                case None | int() | float() | str() | Expr():
-                    return value
-            raise UnsupportedError(f"{node.target} takes a {type(value).__name__}")
-
-        args, kwargs = literal(node.args), {key: literal(v) for key, v in node.kwargs.items()}
-        op = core.ExternOp(
-            operands,
-            types,
-            operator=str(node.target),
-            args=args,
-            kwargs=kwargs or None,
-            vendor=is_chosen,
-        )
-        return list(self.build.add(op).results)
-
     def assign(self, target: Any, source: Any) -> SSAValue:
         if target.op != "placeholder" or target.meta["val"].device != self.device:
             raise UnsupportedError("the graph writes in place to something that is not an input")
-        kind = self.stored[target].type
+        kind = self.memory.stored[target].type
         call = self.call(target, [kind])
-        value = call.expand(call.cast(self.on_device(source), kind.dtype), kind.shape)
-        if target in self.aliased:  # Later passes cannot see that the value may read the target.
+        value = call.expand(call.cast(self.memory.on_device(source), kind.dtype), kind.shape)
+        # Later passes cannot see that the value may read the target.
+        if target in self.memory.aliased:
             value = self.build.materialize(value)
-        self.assigned[target] = self.values[target] = value
+        self.memory.assigned[target] = self.values[target] = value
         return value
 
     def result(self, node: fx.Node) -> SSAValue:
@@ -367,42 +270,16 @@ class _Importer:
             return self.build.add(core.SizeOp((), SizeType(value))).result
         if not isinstance(value, SSAValue):
             raise UnsupportedError("the graph returns a Python float or boolean")
-        return self.in_memory(node, at_end=True)
-
-    def in_memory(self, node: fx.Node, at_end: bool = False) -> SSAValue:
-        """The node as a tensor with eager's strides, sharing memory with what it is a view of."""
-        base = next(base for base in _bases(node) if base in self.stored or not _viewed(base))
-        if base in self.assigned and not at_end:
-            return self.build.materialize(self.values[node])
-        base_example, example = base.meta.get("val"), node.meta.get("val")
-        if base not in self.stored and self.is_on_host(base):
-            self.uploaded[base] = self.values[base]
-            (self.stored[base],) = self.extern(base, [self.symbols.type(base.meta["val"])], True)
-        elif base not in self.stored:
-            strides = self.symbols.type(base.meta["val"]).strides
-            self.stored[base] = self.build.materialize(self.values[base], strides)
-        if base is node:
-            return self.stored[base]
-        assert isinstance(example, Tensor) and isinstance(base_example, Tensor)
-        start, base_start = (self.symbols.size(t.storage_offset()) for t in (example, base_example))
-        alias = core.StridedOp(
-            [self.stored[base]], self.symbols.type(example), offset=start - base_start
-        )
-        return self.build.add(alias).result
+        return self.memory.in_memory(node, at_end=True)
 
 
-def _viewed(node: fx.Node) -> Any:
-    """The node whose memory this one shares, if any."""
-    source: Any = node.args[0] if node.target is operator.getitem else node
-    is_view = getattr(source.target, "is_view", False) or source.target is aten.copy_.default
-    return source.args[0] if is_view else None
-
-
-def _bases(node: Any) -> Iterator[fx.Node]:
-    """The node, what it is a view of, and so on."""
-    while node is not None:
-        yield node
-        node = _viewed(node)
+def _device_of(graph: fx.Graph) -> torch.device:
+    """The one GPU that the graph uses, or else the CPU."""
+    devices = {t.device for node in graph.nodes for t in tensors_of(node)}
+    others = devices - {torch.device("cpu")}
+    if len(others) > 1 or any(device.type != "cuda" for device in others):
+        raise UnsupportedError(f"the graph runs on {' and '.join(sorted(map(str, others)))}")
+    return others.pop() if others else torch.device("cpu")
 
 
 def _view_updated_inputs(graph: fx.Graph, updates: Mapping[int, fx.Node]) -> None:
@@ -418,19 +295,17 @@ def _view_updated_inputs(graph: fx.Graph, updates: Mapping[int, fx.Node]) -> Non
         view.meta = node.meta | {"val": node.target(*args, **kwargs)}
         return view
 
+    results = list(output.args[0])
     with graph.inserting_before(output):
-        results = [
-            moved(x)
-            if i not in updates and isinstance(x, fx.Node) and inputs.keys() & _bases(x)
-            else x
-            for i, x in enumerate(output.args[0])
-        ]
+        for position, x in enumerate(results):
+            if position not in updates and isinstance(x, fx.Node) and inputs.keys() & bases(x):
+                results[position] = moved(x)
     output.args = (tuple(results),)
 
 
 def _is_scalar_arithmetic(node: fx.Node) -> bool:
     """Eager computes on the CPU's 0-d tensors there, but a kernel can do it in passing."""
-    tensors = [t for part in (node, *node.all_input_nodes) for t in _tensors(part)]
+    tensors = [t for part in (node, *node.all_input_nodes) for t in tensors_of(part)]
     is_single = isinstance(node.meta.get("val"), Tensor)
     return is_single and all(t.dim() == 0 and t.device.type == "cpu" for t in tensors)
 
@@ -440,37 +315,8 @@ def _is_shape_check(node: fx.Node) -> bool:
     return str(node.target).removeprefix("aten.").startswith(names)
 
 
-def _leaves(example: object) -> list[Any]:
-    return [example] if isinstance(example, Tensor) else tree_leaves(example)
-
-
-def _tensors(node: fx.Node) -> list[Tensor]:
-    return [leaf for leaf in _leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
-
-
-def _shaped_like(example: object, values: list[SSAValue]) -> Any:
+def _nested_as(node: fx.Node, values: list[SSAValue]) -> Any:
+    """The values in the places of the node's results: alone, or in a tuple that may hold `None`."""
     remaining = iter(values)
+    example: Any = node.meta.get("val")
     return fx.node.map_aggregate(example, lambda x: None if x is None else next(remaining))  # pyright: ignore
-
-
-def _bind(node: fx.Node, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Fills in defaults. An argument is a keyword only if the schema says that it must be."""
-    positional, keywords = list(args), {}
-    for parameter in node.target._schema.arguments[len(args) :]:  # pyright: ignore
-        value = kwargs.get(parameter.name, parameter.default_value)
-        if parameter.kwarg_only:
-            keywords[parameter.name] = value
-        else:
-            positional.append(value)
-    return positional, keywords
-
-
-@lru_cache(maxsize=4096)
-def _location(stack_trace: str | None) -> LocationAttr:
-    """The innermost line of the trace that is the user's own."""
-    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace or "")
-    library = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
-    frames = [frame for frame in frames if not frame[0].startswith(library)] or frames
-    if not frames:
-        return UnknownLoc()
-    return FileLineColLoc(StringAttr(frames[-1][0]), IntAttr(int(frames[-1][1])), IntAttr(0))

@@ -10,12 +10,12 @@ from torch import Tensor, fx
 from mlc.dialects import core
 from mlc.dialects.builder import Builder
 from mlc.dialects.functions import BACKWARD, FORWARD, NO_GRADIENT, entry_function, saved_name
-from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
 from mlc.importers.partition import partition
 from mlc.importers.symbols import Symbols
+from mlc.importers.torch_hooks.aot import trace_joint
 
 
 def import_joint(
@@ -23,9 +23,7 @@ def import_joint(
 ) -> tuple[Imported, Mapping[str, Tensor]]:
     """`module` is not yet decomposed. Also gives the tensors that tracing made constants of."""
     count = _return_new_tensors(module)
-    forward, backward, differentiable = torch_hooks.trace_joint(
-        module, decompositions(LOWERINGS), partition
-    )
+    forward, backward, differentiable = trace_joint(module, decompositions(LOWERINGS), partition)
     inputs = [node.name for node in forward.graph.find_nodes(op="placeholder")]
     weights = {inputs[position]: name for position, name in interface.weights.items()}
     output: Any = forward.graph.output_node()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from mlc.importers.attention import define
-from mlc.importers.torch_hooks import is_inference, is_plain_inference
+from mlc.importers.torch_hooks.dynamo import is_inference, is_plain_inference
 
 LINEAR = define(
     "linear",

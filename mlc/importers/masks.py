@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
-from mlc.importers.torch_hooks import real_tensors
+from mlc.importers.torch_hooks.dynamo import real_tensors
 
 _POSITIONS = {ATTENTION: (3, 5), FORWARD: (3, 6), BACKWARD: (4, 10)}
 """Of the mask and of the flag, among each operator's arguments."""

@@ -11,16 +11,16 @@ import networkx
 import torch
 from torch import fx
 
-from mlc.importers import torch_hooks
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
 from mlc.importers.linear import LINEAR
 from mlc.importers.masks import drop_constant_masks
+from mlc.importers.nodes import aten, has_tag, is_tagged_random
 from mlc.importers.random import RANDOM
 from mlc.importers.saved import mark_saved
-from mlc.importers.torch_hooks import Joint, bytes_of
+from mlc.importers.torch_hooks import partitioner
+from mlc.importers.torch_hooks.partitioner import Joint, bytes_of
 
-_aten: Any = torch.ops.aten
 _KEPT = 2.25
 """What it costs to keep a byte until backward. Repeating a pass over an activation costs less, and
 repeating the cast of an fp32 weight costs more."""
@@ -29,37 +29,42 @@ _LAUNCH = 100_000
 _LAST_RESORT = 1000
 """A factor for what must not be saved if there is any other way."""
 
-_PRODUCTS = {_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm}
-_ANCHORS = {*_PRODUCTS, _aten.convolution, _aten.convolution_backward}
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_ANCHORS = {*_PRODUCTS, aten.convolution, aten.convolution_backward}
 _ANCHORS |= {whole.overloadpacket for whole in (ATTENTION, FORWARD, BACKWARD, LINEAR)}
-_CHEAP = {_aten._to_copy, _aten.clone, _aten.cat, _aten.constant_pad_nd, _aten.flip}
+_CHEAP = {aten._to_copy, aten.clone, aten.cat, aten.constant_pad_nd, aten.flip}
 _CHEAP.add(RANDOM.overloadpacket)
 
 
 def partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """The forward and the backward graph of a joint graph."""
     drop_constant_masks(module)
-    forward, backward = torch_hooks.partition(saved_values, module, inputs, **options)
+    forward, backward = partitioner.partition(saved_values, module, inputs, **options)
     mark_saved(forward, backward, options["num_fwd_outputs"])
     return forward, backward
 
 
 def saved_values(joint: Joint) -> list[fx.Node]:
+    """Each node is two vertices. A cut before `made` repeats it, and one after `made` saves it."""
     network: Any = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
+
+    def add_edge(start: object, end: object, cost: float | None = None) -> None:
+        """An edge without a cost cannot be cut."""
+        network.add_edge(start, end, **({} if cost is None else {"capacity": int(cost)}))
+
     costs = _Costs(joint)
     wanted = [node for node in costs.early if costs.is_wanted(node)]
     for node in wanted:
-        network.add_edge((node, "known"), "backward")
+        add_edge((node, "known"), "backward")
     pending, seen = list(wanted), set(wanted)
     while pending:
         node = pending.pop()
         made, known, again = (node, "made"), (node, "known"), costs.to_repeat(node)
-        # An edge without a capacity cannot be cut.
-        for edge, cost in ((("forward", made), again), ((made, known), costs.to_save(node))):
-            network.add_edge(*edge, **({} if cost is None else {"capacity": int(cost)}))
+        add_edge("forward", made, again)
+        add_edge(made, known, costs.to_save(node))
         for source in node.all_input_nodes if again is not None else ():
-            network.add_edge((source, "known"), made)
+            add_edge((source, "known"), made)
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
@@ -82,8 +87,8 @@ class _Costs:
                 self.depths[node] = max(before, default=0) + _is_barrier(node)
         self.scores = {node for end in self.early for node in _attention_scores(end, joint)}
         exposed = {_base(node) for node in joint.exposed}
-        self.unsafe = joint.written | {node for node in exposed if not self.is_saved_by_eager(node)}
-        """What may have been overwritten by the time that backward runs."""
+        self.unsafe = {node for node in exposed if not self.is_saved_by_eager(node)}
+        """What the caller may have overwritten by the time that backward runs."""
         self.reads: dict[fx.Node, int] = {}
         """The size of the largest tensor in memory that a node is computed from."""
         for node in self.early:
@@ -120,16 +125,19 @@ class _Costs:
         example = node.meta.get("val")
         if isinstance(example, torch.SymInt):
             return 1
-        if not isinstance(example, torch.Tensor) or (
-            _is_view(node) and node not in self.joint.kept
-        ):
+        if not isinstance(example, torch.Tensor):
+            return None
+        if _is_view(node) and node not in self.joint.kept:
             return None
         size = max(bytes_of(node), 1)
+        if node in self.joint.written:
+            return _LAST_RESORT**2 * (size + 50 * _LAUNCH)
         if node in self.unsafe or node in self.scores or node in self.joint.checkpointed:
-            return _LAST_RESORT ** (1 + (node in self.joint.written)) * (size + 50 * _LAUNCH)
+            return _LAST_RESORT * (size + 50 * _LAUNCH)
         if node.op == "placeholder":
             return 0
-        return size * (1 + _KEPT + (not self.is_stored(node)))
+        transfers = 1 if self.is_stored(node) else 2
+        return size * (transfers + _KEPT)
 
     def to_repeat(self, node: fx.Node) -> float | None:
         if node.op == "placeholder" or node in self.joint.kept:
@@ -153,7 +161,7 @@ def _packet(node: fx.Node) -> Any:
 
 def _is_view(node: Any) -> bool:
     source = node.args[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False) or _packet(source) is _aten._unsafe_view
+    return getattr(source.target, "is_view", False) or _packet(source) is aten._unsafe_view
 
 
 def _base(node: Any) -> fx.Node:
@@ -181,11 +189,10 @@ def _is_in_passing(node: fx.Node) -> bool:
     """Whether a kernel that uses the node can compute it at next to no cost."""
     if node.op != "call_function" or _is_barrier(node):
         return node.op == "get_attr"
-    tags = getattr(node.target, "tags", ())
-    is_simple = torch.Tag.pointwise in tags or _packet(node) in _CHEAP or _is_view(node)
+    is_simple = has_tag(node, torch.Tag.pointwise) or _packet(node) in _CHEAP or _is_view(node)
     is_generated = all(isinstance(x.meta.get("val"), torch.SymInt) for x in node.all_input_nodes)
-    is_random = torch.Tag.nondeterministic_seeded in tags
-    return (is_simple or is_generated or node.target is operator.getitem) and not is_random
+    is_cheap = is_simple or is_generated or node.target is operator.getitem
+    return is_cheap and not is_tagged_random(node)
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
@@ -198,7 +205,7 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
     """All from one product to the next, if the forward graph can run them as one attention."""
-    if _packet(softmax) is not _aten._softmax:
+    if _packet(softmax) is not aten._softmax:
         return []
     example = softmax.meta["val"]
     if softmax.args[1] not in (-1, example.dim() - 1):
@@ -211,7 +218,7 @@ def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
             return []
         if _packet(users[0]) in _PRODUCTS:
             break
-        if not _is_view(users[0]) and _packet(users[0]) not in (_aten._to_copy, _aten.clone):
+        if not _is_view(users[0]) and _packet(users[0]) not in (aten._to_copy, aten.clone):
             return []
         after += users
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from mlc.errors import UnsupportedError
+from mlc.importers.nodes import examples_of
 from mlc.importers.symbols import Symbols
 
 PartCompiler = Callable[[fx.GraphModule, list[fx.Node]], Callable[..., Sequence[Any]]]
@@ -81,13 +81,16 @@ def _is_describable(node: Any) -> bool:
 
 
 def _has_types(node: fx.Node) -> bool:
-    values = [value for value in tree_leaves(node.meta.get("val")) if value is not None]
+    values = [value for value in examples_of(node) if value is not None]
     symbols = Symbols({})
     try:
         for value in values:
-            if not isinstance(value, Tensor | torch.SymInt):
+            if isinstance(value, Tensor):
+                symbols.type(value)
+            elif isinstance(value, torch.SymInt):
+                symbols.size(value)
+            else:
                 return False
-            symbols.type(value) if isinstance(value, Tensor) else symbols.size(value)
     except UnsupportedError:
         return False
     return bool(values)

@@ -1,11 +1,11 @@
 """The tensors that only a backward graph sees, whose place and layout are mlc's to choose."""
 
+import math
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-_aten: Any = torch.ops.aten
+from mlc.importers.nodes import aten
 
 ONLY_SAVED = "mlc_only_saved"
 """In a node's `meta`: the forward graph returns it for the backward graph alone."""
@@ -27,7 +27,7 @@ def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) 
 
 def _has_ragged_rows(node: fx.Node) -> bool:
     """As logits have: no row but the first can be stored or loaded in whole vectors."""
-    if node.target not in (_aten.mm.default, _aten.addmm.default):
+    if node.target not in (aten.mm.default, aten.addmm.default):
         return False
     example: Tensor = node.meta["val"]
     columns = example.size(1)
@@ -44,12 +44,12 @@ def _pad_rows(made: fx.Node, taken: fx.Node) -> None:
     """Other users get a dense copy, which is only written if a fallback needs it."""
     dense: Tensor = made.meta["val"]
     unit = _LINE_BYTES // dense.itemsize
-    padded = dense.new_empty_strided(dense.shape, (-(-dense.size(1) // unit) * unit, 1))
+    padded = dense.new_empty_strided(dense.shape, (math.ceil(dense.size(1) / unit) * unit, 1))
     for node in (made, taken):
         graph = node.graph
         place = graph.find_nodes(op="placeholder")[-1] if node is taken else node
         with graph.inserting_after(place):
-            copy = graph.call_function(_aten.clone.default, (node,))
+            copy = graph.call_function(aten.clone.default, (node,))
         node.replace_all_uses_with(copy, lambda x, copy=copy: x is not copy and x.op != "output")
         copy.meta.update(node.meta)
         node.meta["val"] = padded

@@ -30,7 +30,8 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.node import map_aggregate
 from torch.utils._device import DeviceContext
 
-from mlc.importers.torch_hooks import Traced, real_tensors, unwrapped
+from mlc.importers.torch_hooks.aot import Traced, unwrapped
+from mlc.importers.torch_hooks.dynamo import real_tensors
 
 _SWITCHES = """
     cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled sdp_priority_order

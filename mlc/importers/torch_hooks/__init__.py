@@ -1,0 +1,1 @@
+"""All use of PyTorch's private tracing machinery. Check it against each new release."""
