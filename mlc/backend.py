@@ -16,7 +16,6 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc import compilation, plugins
     from mlc.dialects.functions import BACKWARD, MAIN
     from mlc.errors import UnsupportedError
-    from mlc.importers.aten import LOWERINGS
     from mlc.importers.decompositions import decompositions
     from mlc.importers.experts import spell_out_experts
     from mlc.importers.fx import Imported, Interface, import_graph, with_literals
@@ -97,7 +96,7 @@ def _trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> a
     )
     spell_out_experts(module)
     keep_linears_whole(module)
-    return aot.trace_aten(module, inputs, decompositions(LOWERINGS), partition, compilers)
+    return aot.trace_aten(module, inputs, decompositions(), partition, compilers)
 
 
 def _guarded_by_overlaps(

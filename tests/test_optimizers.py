@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim, randn
 
 import mlc
-from mlc.importers.optimizers import foreach_decompositions
+from mlc.importers.decompositions.optimizers import foreach_decompositions
 from tests.support import check, check_compiled, spilled_bytes
 
 OPTIMIZERS = {

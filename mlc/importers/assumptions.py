@@ -16,18 +16,21 @@ from xdsl.dialects.builtin import ModuleOp
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.op import Op
 from mlc.dialects.types import TensorType, type_of
+from mlc.importers.nodes import named_arguments
 from mlc.importers.symbols import Bounds, hint_of
 from mlc.importers.torch_hooks.exporting import Comparison
 
 
 def narrowed_ranges(program: ExportedProgram, made: Iterable[Comparison]) -> dict[Any, Bounds]:
     """For the sizes at whose value 0 or 1 the model would take another path than was traced."""
-    ranges: dict[Any, Bounds] = {}
-    for compare, gap, environment in {
+    # Each comparison, as one of the gap between its two sides with 0.
+    comparisons = {
         (compare, a.node.expr - (b if isinstance(b, int) else b.node.expr), a.node.shape_env)
         for compare, a, b in (*made, *_implied(program))
         if isinstance(a, torch.SymInt) and isinstance(b, int | torch.SymInt)
-    }:
+    }
+    ranges: dict[Any, Bounds] = {}
+    for compare, gap, environment in comparisons:
         if any(map(environment.is_unbacked_symint, gap.free_symbols)):
             continue
         hints = {symbol: hint_of(symbol, environment) for symbol in gap.free_symbols}
@@ -50,11 +53,11 @@ def _holds(compare: Any, gap: Any, sizes: Mapping[Any, int]) -> bool | None:
 def _implied(program: ExportedProgram) -> Iterator[Comparison]:
     """By the operators whose rank, or number of results, is different for a size of 1."""
     for node in program.graph.nodes:
-        name, arguments = str(node.target), node.args
+        name = str(node.target)
         if name.startswith(("aten.squeeze", "aten.chunk")):
-            shape = arguments[0].meta["val"].shape
-            given = arguments[1 + ("chunk" in name) :] or tuple(node.kwargs.values())
-            dims = tree_leaves(given) or ([0] if "chunk" in name else range(len(shape)))
+            shape = node.args[0].meta["val"].shape
+            # `squeeze` takes no dimension, one or several.
+            dims = tree_leaves(named_arguments(node).get("dim", [])) or range(len(shape))
             yield from ((operator.eq, shape[dim], 1) for dim in dims if shape)
 
 

@@ -5,7 +5,7 @@ twenty ops. These operators are opaque, and their results have eager's strides.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch._C import DispatchKey
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlc.importers.random import RANDOM, new_seed
+from mlc.importers.stand_ins import define, widened
 
 SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -34,20 +35,30 @@ def keep_factor(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def _wide(x: Tensor, heads: int | None = None) -> Tensor:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    return x.repeat_interleave(heads // x.size(-3), -3) if heads else x
+def keeps_shift(is_half: bool, adds_mask: bool) -> bool:
+    """Whether scores must cancel against the shift before anything is added to them.
+
+    An added mask may be huge, and only half precision hides the rounding of a large score.
+    """
+    return adds_mask or not is_half
+
+
+def _keeps_shift(q: Tensor, mask: Tensor | None) -> bool:
+    return keeps_shift(q.itemsize <= 2, mask is not None and mask.dtype is not torch.bool)
+
+
+def _for_heads_of(q: Tensor, x: Tensor) -> Tensor:
+    """Keys or values, widened, and repeated for the heads that share them."""
+    return widened(x).repeat_interleave(q.size(-3) // x.size(-3), -3)
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = _wide(q) @ _wide(k, q.size(-3)).mT * scale
+    scores = widened(q) @ _for_heads_of(q, k).mT * scale
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    return (
-        scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
-        if causal
-        else scores
-    )
+    if causal:
+        scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
+    return scores
 
 
 def _dropped(weights: Tensor, seed: Tensor | None, rate: float) -> Tensor:
@@ -61,6 +72,10 @@ def _dropped(weights: Tensor, seed: Tensor | None, rate: float) -> Tensor:
     return weights * (bits.to(torch.int16) >= drop_threshold(rate)) * keep_factor(rate)
 
 
+def _weights(scores: Tensor, shift: Tensor | None, offset: Tensor) -> Tensor:
+    return ((scores if shift is None else scores - shift) * math.log2(math.e) + offset).exp2()
+
+
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: Any) -> Any:
     """The result, and for each row a `shift` and an `offset`: see `_weights`."""
     rate, causal, scale = options
@@ -70,89 +85,92 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: An
     offset = torch.where(total == 0, -math.inf, -total.log2())
     if not _keeps_shift(q, mask):
         shift, offset = torch.zeros_like(shift), offset - shift * math.log2(math.e)
-    mixed = _dropped(_weights(scores, shift, offset), seed, rate) @ _wide(v, q.size(-3))
+    mixed = _dropped(_weights(scores, shift, offset), seed, rate) @ _for_heads_of(q, v)
     return mixed.to(q.dtype), shift, offset
-
-
-def _keeps_shift(q: Tensor, mask: Tensor | None) -> bool:
-    """Whether scores must cancel against the shift before anything is added to them.
-
-    An added mask may be huge, and only half precision hides the rounding of a large score.
-    """
-    return q.itemsize > 2 or (mask is not None and mask.dtype is not torch.bool)
-
-
-def _weights(scores: Tensor, shift: Tensor | None, offset: Tensor) -> Tensor:
-    return ((scores if shift is None else scores - shift) * math.log2(math.e) + offset).exp2()
-
-
-def _score_gradient(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> list[Tensor]:
-    """With the weights that multiplied the values."""
-    mask, seed, result, shift, offset, rate, causal, scale = args
-    weights = _weights(_scores(q, k, mask, causal, scale), shift, offset)
-    along = (_wide(grad) * result).sum(-1, keepdim=True)
-    spread = _dropped(_wide(grad) @ _wide(v, q.size(-3)).mT, seed, rate)
-    return [weights * (spread - along), _dropped(weights, seed, rate)]
-
-
-def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Any:
-    scores, weights = _score_gradient(grad, q, k, v, *args)
-    scores = scores * args[-1]
-    by_head = scores @ _wide(k, q.size(-3)), scores.mT @ _wide(q), weights.mT @ _wide(grad)
-    return tuple(
-        torch.empty_like(x).copy_(found.unflatten(-3, (x.size(-3), -1)).sum(-3))
-        for x, found in zip((q, k, v), by_head)
-    )
 
 
 def _forward_types(q: Tensor, k: Tensor, v: Tensor, mask: Any, _: Any, *options: Any) -> Any:
     rate, causal, scale = options
     grouped = bool(q.size(-3) != k.size(-3))
     like = eager_attention(q, k, v, mask, rate, causal, scale=scale, enable_gqa=grouped)
-    rows = (_wide(q).new_empty((*q.shape[:-1], 1)) for _ in range(2))
+    rows = (widened(q).new_empty((*q.shape[:-1], 1)) for _ in range(2))
     return q.new_empty_strided(like.shape, like.stride()), *rows
 
 
-def define(name: str, schema: str, function: Any, types: Any) -> Any:
-    _library.define(name + schema)
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mlc::{name}", types, lib=_library)
-    return getattr(torch.ops.mlc, name).default
+class Saved(NamedTuple):
+    """The arguments of `BACKWARD` after the gradient: tensors, or values once it is imported."""
+
+    q: Any
+    k: Any
+    v: Any
+    mask: Any
+    seed: Any
+    result: Any
+    shift: Any
+    offset: Any
+    rate: float
+    causal: bool
+    scale: float
 
 
-_library = torch.library.Library("mlc", "FRAGMENT")
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed"
-_OPTIONS = "float rate, bool causal, float scale) -> (Tensor, Tensor, Tensor)"
+def _score_gradient(grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
+    """With the weights that multiplied the values."""
+    scores = _scores(saved.q, saved.k, saved.mask, saved.causal, saved.scale)
+    weights = _weights(scores, saved.shift, saved.offset)
+    along = (widened(grad) * saved.result).sum(-1, keepdim=True)
+    spread = _dropped(widened(grad) @ _for_heads_of(saved.q, saved.v).mT, saved.seed, saved.rate)
+    return weights * (spread - along), _dropped(weights, saved.seed, saved.rate)
+
+
+def _backward(grad: Tensor, *arguments: Any) -> Any:
+    saved = Saved(*arguments)
+    q, k, v = saved.q, saved.k, saved.v
+    of_scores, weights = _score_gradient(grad, saved)
+    of_scores = of_scores * saved.scale
+    by_head = of_scores @ _for_heads_of(q, k), of_scores.mT @ widened(q), weights.mT @ widened(grad)
+    return tuple(
+        torch.empty_like(x).copy_(found.unflatten(-3, (x.size(-3), -1)).sum(-3))
+        for x, found in zip((q, k, v), by_head)
+    )
+
+
+# All three name their arguments as `scaled_dot_product_attention` does.
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? seed"
+_OPTIONS = "float dropout_p, bool is_causal, float scale"
+_RESULTS = "(Tensor, Tensor, Tensor)"
 ATTENTION = define(
     "attention", str(SDPA._schema).removeprefix(SDPA._schema.name), eager_attention, eager_attention
 )
-FORWARD = define("attention_forward", f"({_INPUTS}, {_OPTIONS}", _forward, _forward_types)
+FORWARD = define(
+    "attention_forward", f"({_INPUTS}, {_OPTIONS}) -> {_RESULTS}", _forward, _forward_types
+)
 BACKWARD = define(
     "attention_backward",
-    f"(Tensor grad, {_INPUTS}, Tensor result, Tensor? shift, Tensor offset, {_OPTIONS}",
+    f"(Tensor grad, {_INPUTS}, Tensor result, Tensor? shift, Tensor offset, {_OPTIONS})"
+    f" -> {_RESULTS}",
     _backward,
-    lambda _, *args: tuple(map(torch.empty_like, args[:3])),
+    lambda grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
 )
 
 
 class _Trained(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any) -> Tensor:
-        seed = new_seed(q.device) if options[0] else None
+        rate, _, _ = ctx.options = options
+        seed = new_seed(q.device) if rate else None
         result, shift, offset = FORWARD(q, k, v, mask, seed, *options)
-        ctx.save_for_backward(
-            q, k, v, mask, seed, result, shift if _keeps_shift(q, mask) else None, offset
-        )
-        ctx.options = options
+        shift = shift if _keeps_shift(q, mask) else None
+        ctx.save_for_backward(q, k, v, mask, seed, result, shift, offset)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        arguments = (grads[0], *ctx.saved_tensors, *ctx.options)
-        mask, of_mask = arguments[4], None
+        grad, saved = grads[0], Saved(*ctx.saved_tensors, *ctx.options)
+        of_mask = None
         if ctx.needs_input_grad[3]:
-            of_mask = _score_gradient(*arguments)[0].sum_to_size(mask.shape).to(mask.dtype)
-        return *BACKWARD(*arguments), of_mask, None, None, None
+            of_scores, _ = _score_gradient(grad, saved)
+            of_mask = of_scores.sum_to_size(saved.mask.shape).to(saved.mask.dtype)
+        return *BACKWARD(grad, *saved), of_mask, None, None, None
 
 
 def traced_attention(
@@ -193,11 +211,9 @@ def traced_attention(
 def _is_regular(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
     """Whether the three have heads and contiguous rows, and none is empty or broadcast."""
     for x in (q, k, v):
-        if (
-            x.dim() not in _FUSED_RANKS
-            or x.numel() == 0
-            or not statically_known_true(x.stride(-1) == 1)
-        ):
+        if x.dim() not in _FUSED_RANKS or x.numel() == 0:
+            return False
+        if not statically_known_true(x.stride(-1) == 1):
             return False
     shared = -3 if is_grouped else -2
     return k.shape[:-2] == v.shape[:-2] and q.shape[:shared] == k.shape[:shared]

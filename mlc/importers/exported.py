@@ -3,22 +3,21 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram, ShapesCollection
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_leaves
 
 from mlc.errors import UnsupportedError
 from mlc.importers.assumptions import exclude_unsafe_sizes, narrowed_ranges
-from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
 from mlc.importers.joint import import_joint
@@ -58,6 +57,14 @@ def _named_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return twin
 
 
+def _for_wrapper(function: Callable[..., Any], count: int, dynamic_shapes: Any) -> Any:
+    """The shapes of a function's `count` arguments, as those of `_Function`'s one `*args`."""
+    if isinstance(dynamic_shapes, dict):
+        names = list(inspect.signature(function).parameters)[:count]
+        dynamic_shapes = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
+    return dynamic_shapes and (tuple(dynamic_shapes),)
+
+
 def export(
     model: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any, backward: bool
 ) -> ExportedProgram:
@@ -65,10 +72,7 @@ def export(
         model = model if isinstance(model, nn.Module) else _Function(model)
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args))
     elif not isinstance(model, nn.Module):
-        is_named = isinstance(dynamic_shapes, dict)
-        names = list(inspect.signature(model).parameters)[: len(args)] if is_named else ()
-        by_position = [dynamic_shapes.get(name) for name in names] or dynamic_shapes
-        model, dynamic_shapes = _Function(model), by_position and (tuple(by_position),)
+        model, dynamic_shapes = _Function(model), _for_wrapper(model, len(args), dynamic_shapes)
     used = _TrainedTensors()
     watching = used if backward else nullcontext()
     with (
@@ -79,8 +83,8 @@ def export(
     ):
         program = torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[_COMPARISONS] = comparisons
-    for name, constant in program.constants.items() if backward else ():
-        if isinstance(constant, Tensor):
+    for name, constant in program.constants.items():
+        if backward and isinstance(constant, Tensor):
             program.constants[name] = used.tensors.get(_place(constant), constant)
     return program
 
@@ -107,9 +111,18 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     with torch.no_grad(), eager_convolution_layouts(), warnings.catch_warnings():
         # PyTorch's own copying of the program sets this off.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        return program.run_decompositions(
-            decompositions(LOWERINGS, torch.export.default_decompositions())
-        )
+        return program.run_decompositions(decompositions(torch.export.default_decompositions()))
+
+
+def _updates(signature: ExportGraphSignature, inputs: Mapping[str, fx.Node]) -> dict[int, fx.Node]:
+    """The results that are the new value of an input, by position."""
+    updates = {}
+    for position, spec in enumerate(signature.output_specs):
+        if spec.kind.name.endswith("MUTATION") and spec.target in inputs:
+            updates[position] = inputs[spec.target]
+        elif spec.kind is not OutputKind.USER_OUTPUT:
+            raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}")
+    return updates
 
 
 def import_exported(program: ExportedProgram, strict: bool, backward: bool) -> ImportedModel:
@@ -127,13 +140,7 @@ def import_exported(program: ExportedProgram, strict: bool, backward: bool) -> I
         graph.erase_node(node)
 
     names = {i: spec.target for i, (_, spec) in enumerate(inputs) if spec.target is not None}
-    by_name = {spec.target or node.name: node for node, spec in inputs}
-    updates = {}
-    for position, spec in enumerate(signature.output_specs):
-        if spec.kind.name.endswith("MUTATION") and spec.target in by_name:
-            updates[position] = by_name[spec.target]
-        elif spec.kind is not OutputKind.USER_OUTPUT:
-            raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}")
+    updates = _updates(signature, {spec.target or node.name: node for node, spec in inputs})
     interface = Interface(names, updates, program.range_constraints | narrowed, is_guarded=False)
     available: dict[str, Any] = {**program.state_dict, **program.constants}
     if not backward:

@@ -1,6 +1,6 @@
 """Imports an exported model as `@forward` and `@backward`: see `mlc.dialects.functions`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor, fx
 from mlc.dialects import core
 from mlc.dialects.builder import Builder
 from mlc.dialects.functions import BACKWARD, FORWARD, NO_GRADIENT, entry_function, saved_name
-from mlc.importers.aten import LOWERINGS
 from mlc.importers.decompositions import decompositions
 from mlc.importers.fx import Imported, Interface, import_graph
 from mlc.importers.partition import partition
@@ -23,7 +22,7 @@ def import_joint(
 ) -> tuple[Imported, Mapping[str, Tensor]]:
     """`module` is not yet decomposed. Also gives the tensors that tracing made constants of."""
     count = _return_new_tensors(module)
-    forward, backward, differentiable = trace_joint(module, decompositions(LOWERINGS), partition)
+    forward, backward, differentiable = trace_joint(module, decompositions(), partition)
     inputs = [node.name for node in forward.graph.find_nodes(op="placeholder")]
     weights = {inputs[position]: name for position, name in interface.weights.items()}
     output: Any = forward.graph.output_node()
@@ -38,26 +37,42 @@ def import_joint(
     symbols = Symbols(interface.ranges)
     first = import_graph(forward, replace(interface, name=FORWARD), strict, symbols)
     second = import_graph(backward, Interface(held, name=BACKWARD), strict, symbols)
-    functions = [entry_function(part.module) for part in (first, second)]
-    for place, position in enumerate(computed, len(held)):
-        if position not in differentiable:
-            functions[1].body.insert_arg(NO_GRADIENT, place)
-            listed = functions[1].weights
-            functions[1].weights = (*listed[:place], None, *listed[place:])
-    returned = functions[1].returned
-    gradients = list(returned.operands)
-    nothing = Builder(returned).add(core.SizeOp((), NO_GRADIENT)).result
-    for position in second.literal_results:
-        gradients.insert(position, nothing)
-    returned.operands = gradients + [nothing] * len(first.constants)
-    functions[0].detach()
-    second.module.body.block.insert_op_before(functions[0], functions[1])
+    forward_function, backward_function = (
+        entry_function(first.module),
+        entry_function(second.module),
+    )
+    without_gradient = [
+        place
+        for place, position in enumerate(computed, len(held))
+        if position not in differentiable
+    ]
+    _take_no_gradient(backward_function, without_gradient)
+    _give_no_gradient(backward_function, second.literal_results, len(first.constants))
+    forward_function.detach()
+    second.module.body.block.insert_op_before(forward_function, backward_function)
     constants = {
         node.name: constant
         for graph, part in ((forward.graph, first), (backward.graph, second))
         for node, constant in zip(graph.find_nodes(op="get_attr"), part.constants)
     }
     return replace(first, module=second.module), constants
+
+
+def _take_no_gradient(function: core.FuncOp, places: Iterable[int]) -> None:
+    """Adds arguments that hold the places of the gradients that some results do not have."""
+    for place in places:
+        function.body.insert_arg(NO_GRADIENT, place)
+        function.weights = (*function.weights[:place], None, *function.weights[place:])
+
+
+def _give_no_gradient(function: core.FuncOp, places: Iterable[int], constants: int) -> None:
+    """Adds such results: at `places`, and at the end for each of the forward's `constants`."""
+    returned = function.returned
+    gradients = list(returned.operands)
+    nothing = Builder(returned).add(core.SizeOp((), NO_GRADIENT)).result
+    for place in places:
+        gradients.insert(place, nothing)
+    returned.operands = gradients + [nothing] * constants
 
 
 def _return_new_tensors(module: fx.GraphModule) -> int:

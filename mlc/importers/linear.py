@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from mlc.importers.attention import define
+from mlc.importers.stand_ins import define
 from mlc.importers.torch_hooks.dynamo import is_inference, is_plain_inference
 
 LINEAR = define(

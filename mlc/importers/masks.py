@@ -10,18 +10,15 @@ import torch
 from torch import Tensor, fx
 
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
+from mlc.importers.nodes import named_arguments, split_arguments
 from mlc.importers.torch_hooks.dynamo import real_tensors
 
-_POSITIONS = {ATTENTION: (3, 5), FORWARD: (3, 6), BACKWARD: (4, 10)}
-"""Of the mask and of the flag, among each operator's arguments."""
 _MOST_ELEMENTS = 1 << 27
 
 
 def drop_constant_masks(module: fx.GraphModule) -> None:
     graph = module.graph
-    calls = [
-        n for target in _POSITIONS for n in graph.find_nodes(op="call_function", target=target)
-    ]
+    calls = [node for node in graph.nodes if node.target in (ATTENTION, FORWARD, BACKWARD)]
     if not any(_mask_of(call) for call in calls):
         return
     constants: dict[fx.Node, None] = {}
@@ -42,10 +39,9 @@ def drop_constant_masks(module: fx.GraphModule) -> None:
             is_whole = bool(seen.all())
             is_causal = not is_whole and _is_causal(seen, call)
         if is_whole or is_causal:
-            position, flag = _POSITIONS[call.target]
-            args = [*call.args, *(0.0, False)[len(call.args) - 4 :]]
-            args[position], args[flag] = None, is_causal or args[flag]
-            call.args = tuple(args)
+            named = named_arguments(call) | {"attn_mask": None}
+            named["is_causal"] |= is_causal
+            call.args, call.kwargs = split_arguments(call, named)
     for node in reversed(constants):
         if not node.users:
             graph.erase_node(node)
@@ -53,7 +49,7 @@ def drop_constant_masks(module: fx.GraphModule) -> None:
 
 
 def _mask_of(call: fx.Node) -> fx.Node | None:
-    mask = next(iter(call.args[_POSITIONS[call.target][0] :]), None)
+    mask = named_arguments(call)["attn_mask"]
     return mask if isinstance(mask, fx.Node) and mask.meta["val"].dtype is torch.bool else None
 
 
@@ -68,8 +64,8 @@ def _is_plain(node: fx.Node) -> bool:
     return is_pure and is_defined and isinstance(count, int) and count <= _MOST_ELEMENTS
 
 
-def _is_causal(mask: Tensor, call: Any) -> bool:
-    first = call.target is BACKWARD
-    lengths = [x.meta["val"].size(-2) for x in call.args[first : first + 2]]
+def _is_causal(mask: Tensor, call: fx.Node) -> bool:
+    named = named_arguments(call)
+    lengths = [named[name].meta["val"].size(-2) for name in ("query", "key")]
     is_full = all(isinstance(n, int) for n in lengths) and list(mask.shape[-2:]) == lengths
     return is_full and torch.equal(mask, torch.ones_like(mask).tril())

@@ -37,7 +37,7 @@ def named_arguments(node: Any) -> dict[str, Any]:
     """All of an operator's arguments in the order of its schema, with the defaults filled in."""
     parameters = node.target._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
-    return {p.name: given[p.name] if p.name in given else p.default_value for p in parameters}
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
 
 
 def split_arguments(node: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

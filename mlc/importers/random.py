@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from mlc.dialects.scalar import philox
+from mlc.importers.nodes import aten
+from mlc.importers.stand_ins import define
 
-_aten: Any = torch.ops.aten
-_library = torch.library.Library("mlc", "FRAGMENT")
 _sites = count()
 
 SEED_WORDS = 2
@@ -31,26 +31,30 @@ def _seed(site: int, *, device: torch.device) -> Tensor:
 
 
 def _random(seed: Tensor, size: Sequence[int], bits: int) -> Tensor:
-    (*rows, columns), share = size or (1,), per_word(bits)
-    words = torch.arange(math.prod(rows) * -(-columns // share), device=seed.device)
+    *rows, columns = size or (1,)
+    share = per_word(bits)
+    words_per_row = (columns + share - 1) // share
+    counters = torch.arange(math.prod(rows) * words_per_row, device=seed.device)
     shifts = torch.arange(0, 64, 64 // share, device=seed.device)
-    parts = philox(seed[0], words)[:, None] >> shifts & 2**bits - 1
-    return parts.view(*rows, -(-columns // share) * share)[..., :columns].reshape(size).contiguous()
+    parts = (philox(seed[0], counters)[:, None] >> shifts) & (2**bits - 1)
+    return parts.view(*rows, words_per_row * share)[..., :columns].reshape(size).contiguous()
 
 
-# `site` keeps one seed from being merged with another as a common subexpression.
-_library.define(
-    "seed(int site, *, Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+SEED = define(
+    "seed",
+    "(int site, *, Device device) -> Tensor",
+    _seed,
+    _seed,
+    [torch.Tag.nondeterministic_seeded],
 )
-_library.define(
-    "random(Tensor seed, SymInt[] size, int bits) -> Tensor", tags=[torch.Tag.pointwise]
+"""`site` keeps one seed from being merged with another as a common subexpression."""
+RANDOM = define(
+    "random",
+    "(Tensor seed, SymInt[] size, int bits) -> Tensor",
+    _random,
+    lambda seed, size, _: seed.new_empty(size),
+    [torch.Tag.pointwise],
 )
-_library.impl("seed", _seed, "CompositeExplicitAutograd")
-_library.impl("random", _random, "CompositeExplicitAutograd")
-torch.library.register_fake("mlc::seed", _seed, lib=_library)
-torch.library.register_fake("mlc::random", lambda seed, size, _: seed.new_empty(size), lib=_library)
-SEED: Any = torch.ops.mlc.seed.default
-RANDOM: Any = torch.ops.mlc.random.default
 """Integers below `2**bits`."""
 
 
@@ -93,7 +97,8 @@ def _bernoulli(like: Tensor, chance: float = 0.5) -> Tensor:
 def _between(like: Tensor, *limits: int) -> Any:
     low, high = (0, *limits)[-2:]
     limit = 2 if like.dtype is torch.bool else 2 ** (8 * like.itemsize - like.dtype.is_signed)
-    if not (-limit * like.dtype.is_signed <= low < high <= limit and high - low < 2**56):
+    lowest = -limit if like.dtype.is_signed else 0
+    if not (lowest <= low < high <= limit and high - low < 2**56):
         return NotImplemented  # An error, or a range so wide that a remainder would be biased.
     return _integers(like, 63) % (high - low) + low
 
@@ -107,7 +112,7 @@ def _filling(values: Callable[..., Any]) -> Callable[..., Any]:
         if generator is not None or not is_fit:
             return NotImplemented
         found = values(result, *args)
-        return found if found is NotImplemented else _aten.copy(result, found)
+        return found if found is NotImplemented else aten.copy(result, found)
 
     return decomposed
 
@@ -139,20 +144,20 @@ def _permutation(size: int, dtype: Any = None, **options: Any) -> Tensor:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    _aten.native_dropout.default: _dropout,
-    _aten.rand.default: _creating(_uniform),
-    _aten.rand_like.default: _filling(_uniform),
-    _aten.uniform.default: _filling(_uniform),
-    _aten.randn.default: _creating(_normal),
-    _aten.randn_like.default: _filling(_normal),
-    _aten.normal_functional.default: _filling(_normal),
-    _aten.normal.float_float: _creating(_normal),
-    _aten.normal.Tensor_float: _around,
-    _aten.bernoulli.p: _filling(_bernoulli),
-    _aten.bernoulli.Tensor: _filling(lambda like, chances: _unit(like) < chances),
-    _aten.randint.default: _creating(_between),
-    _aten.randint.low: _creating(_between),
-    _aten.randint_like.default: _filling(_between),
-    _aten.randint_like.low_dtype: _filling(_between),
-    _aten.randperm.default: _permutation,
+    aten.native_dropout.default: _dropout,
+    aten.rand.default: _creating(_uniform),
+    aten.rand_like.default: _filling(_uniform),
+    aten.uniform.default: _filling(_uniform),
+    aten.randn.default: _creating(_normal),
+    aten.randn_like.default: _filling(_normal),
+    aten.normal_functional.default: _filling(_normal),
+    aten.normal.float_float: _creating(_normal),
+    aten.normal.Tensor_float: _around,
+    aten.bernoulli.p: _filling(_bernoulli),
+    aten.bernoulli.Tensor: _filling(lambda like, chances: _unit(like) < chances),
+    aten.randint.default: _creating(_between),
+    aten.randint.low: _creating(_between),
+    aten.randint_like.default: _filling(_between),
+    aten.randint_like.low_dtype: _filling(_between),
+    aten.randperm.default: _permutation,
 }

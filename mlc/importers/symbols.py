@@ -77,9 +77,8 @@ class Symbols:
 
     def describe(self, claim: Any) -> str:
         claim = self._environment.replace(claim)
-        return str(
-            claim.xreplace({old: sympy.Symbol(str(new)) for old, new in self._sizes.items()})
-        )
+        own_names = {old: sympy.Symbol(str(new)) for old, new in self._sizes.items()}
+        return str(claim.xreplace(own_names))
 
     def type(self, value: torch.Tensor) -> TensorType:
         if value.dtype not in DTYPES:

@@ -80,7 +80,7 @@ def page() -> str:
         for module, operators in sorted(by_module.items())
         if _names(operators)
     )
-    table, operators, lowered = decompositions(LOWERINGS), _dispatched(), _names(LOWERINGS)
+    table, operators, lowered = decompositions(), _dispatched(), _names(LOWERINGS)
     decomposed = _names(op for op in operators if op in table) - lowered
     core = _names(op for op in operators if torch.Tag.core in op.tags)
     return _PAGE.format(

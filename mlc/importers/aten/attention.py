@@ -8,10 +8,20 @@ from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder
+from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Shape
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.importers.aten.call import Call, Declined, Number, lowers, shape_of
-from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD, SDPA, drop_threshold, keep_factor
+from mlc.importers.attention import (
+    ATTENTION,
+    BACKWARD,
+    FORWARD,
+    SDPA,
+    Saved,
+    drop_threshold,
+    keep_factor,
+    keeps_shift,
+)
 
 _LOG2_E = math.log2(math.e)
 _WIDEST_PAIR = 128
@@ -58,10 +68,17 @@ def _kept(call: Call, scores: Shape, seed: SSAValue, rate: float) -> SSAValue:
 
 
 def _attend(
-    call: Call, operands: Sequence[SSAValue], heads: Any, mask: Any, seed: Any, *options: Any
+    call: Call,
+    operands: Sequence[SSAValue],
+    heads: Size | None,
+    mask: SSAValue | None,
+    seed: SSAValue | None,
+    rate: float,
+    causal: bool,
+    scale: Number | None,
 ) -> Sequence[SSAValue]:
     """The result, and if the call has more results, its rows' statistics."""
-    (q, k, v), (rate, causal, scale) = operands, options
+    q, k, v = operands
     batch, wide = call.shape[:-2] or (1,), call.dtype.widened
     queries, keys, width = call.shape[-2], shape_of(k)[-2], shape_of(q)[-1]
     if not isinstance(width, int) or not isinstance(scale, int | float | None):
@@ -95,9 +112,8 @@ def attention(call: Call, *args: Any, scale: Number | None, enable_gqa: bool) ->
     heads = [shape_of(x)[-3] if enable_gqa else None for x in operands[1:]]
     if dropout or heads[0] != heads[1] or not call.dtype.is_float:
         raise Declined
-    return call.reshape(
-        _attend(call, operands, heads[0], mask, None, 0, causal, scale)[0], call.shape
-    )
+    (result,) = _attend(call, operands, heads[0], mask, None, 0, causal, scale)
+    return call.reshape(result, call.shape)
 
 
 @lowers(FORWARD)
@@ -107,73 +123,87 @@ def forward(
     result, shift, total = _attend(call, (q, k, v), shape_of(k)[-3], mask, *args)
     offset = call.map("neg", call.map("log2", total))
     offset = call.map("where", call.map("eq", total, 0), -math.inf, offset)
-    if not call.dtype.is_half or (mask is not None and type_of(mask).dtype is not DType.i1):
+    if keeps_shift(call.dtype.is_half, mask is not None and type_of(mask).dtype is not DType.i1):
         return [result, shift, offset]
     return [result, call.constant(0, call.dtype), call.map("fma", shift, -_LOG2_E, offset)]
 
 
-@lowers(BACKWARD)
-def backward(
-    call: Call, grad: SSAValue, q: SSAValue, k: SSAValue, v: SSAValue, *args: Any
-) -> list[SSAValue]:
-    """One pass over the keys for each query, and one over the queries for each key."""
-    mask, seed, result, shift, offset, rate, causal, scale = args
-    (*outer, heads, queries, width), wide = shape_of(q), call.dtype.widened
-    groups, keys = shape_of(k)[-3:-1]
-    batch = (*outer, groups, heads // groups)
-    extras = _masks(call, (*outer, heads, queries, keys), mask, seed, rate)
-    extras |= {"offset": offset} | ({"shift": shift} if shift else {})
-    extras["along"] = call.reduce("sum", call.map("mul", grad, result), [len(outer) + 2])
+def _backward_weights(
+    saved: Saved, build: Builder, score: SSAValue, spread: SSAValue, **extras: SSAValue
+) -> dict[str, SSAValue]:
+    """For one query and one key: the gradient of their score, and the weight of the value.
 
-    def grouped(x: SSAValue, own_heads: Any = heads) -> SSAValue:
+    `score` is the query times the key, and `spread` the result's gradient times the value.
+    """
+    mask, offset = extras.get("mask"), extras["offset"]
+    if "shift" in extras:  # With the forward pass's roundings.
+        score = _masked(build, build.map("mul", score, saved.scale), mask)
+        exponent = build.map("fma", build.map("sub", score, extras["shift"]), _LOG2_E, offset)
+    else:
+        exponent = _masked(build, build.map("fma", score, saved.scale * _LOG2_E, offset), mask)
+    weight, less = build.map("flushed_exp2", exponent), build.map("neg", extras["along"])
+    if shape_of(saved.k)[-2] == 1:  # The weight is constant, and rounding must not say otherwise.
+        weight, spread, less = build.map("round", weight), build.map("sub", spread, spread), 0
+    if "kept" not in extras:
+        return {
+            "of_score": build.map("mul", weight, build.map("add", spread, less)),
+            "weight": weight,
+        }
+    wide = type_of(saved.q).dtype.widened
+    factor = build.map("where", extras["kept"], keep_factor(saved.rate), 0, dtype=wide)
+    of_score = build.map("mul", weight, build.map("fma", spread, factor, less))
+    return {"of_score": of_score, "weight": build.map("mul", weight, factor)}
+
+
+@lowers(BACKWARD)
+def backward(call: Call, grad: SSAValue, *arguments: Any) -> list[SSAValue]:
+    """One pass over the keys for each query, and one over the queries for each key."""
+    saved, wide = Saved(*arguments), call.dtype.widened
+    *outer, heads, queries, width = shape_of(saved.q)
+    groups, keys, value_width = *shape_of(saved.k)[-3:-1], shape_of(saved.v)[-1]
+    extras = _masks(call, (*outer, heads, queries, keys), saved.mask, saved.seed, saved.rate)
+    extras["offset"] = saved.offset
+    if saved.shift is not None:
+        extras["shift"] = saved.shift
+    extras["along"] = call.reduce("sum", call.map("mul", grad, saved.result), [len(outer) + 2])
+
+    def grouped(x: SSAValue, own_heads: Size = heads) -> SSAValue:
+        """With a dimension for the groups, and one for the heads in a group."""
         rows = (1, 1, *shape_of(x))[-2:]
         x = call.expand(x, (*outer, own_heads, *rows))
-        return call.expand(
-            call.reshape(x, (*outer, groups, own_heads // groups, *rows)), (*batch, *rows)
-        )
+        x = call.reshape(x, (*outer, groups, own_heads // groups, *rows))
+        return call.expand(x, (*outer, groups, heads // groups, *rows))
 
-    def weigh(build: Builder, score: SSAValue, spread: SSAValue, **x: SSAValue) -> list[SSAValue]:
-        if "shift" in x:  # With the forward pass's roundings.
-            score = build.map(
-                "sub", _masked(build, build.map("mul", score, scale), x.get("mask")), x["shift"]
-            )
-            exponent = build.map("fma", score, _LOG2_E, x["offset"])
-        else:
-            exponent = _masked(
-                build, build.map("fma", score, scale * _LOG2_E, x["offset"]), x.get("mask")
-            )
-        weight, less = build.map("flushed_exp2", exponent), build.map("neg", x["along"])
-        if keys == 1:  # The weight is then constant, and rounding must not say otherwise.
-            weight, spread, less = build.map("round", weight), build.map("sub", spread, spread), 0
-        if "kept" not in x:
-            return [build.map("mul", weight, build.map("add", spread, less)), weight]
-        factor = build.map("where", x["kept"], keep_factor(rate), 0, dtype=wide)
-        change = build.map("fma", spread, factor, less)
-        return [build.map("mul", weight, change), build.map("mul", weight, factor)]
+    grad = call.expand(grad, (*outer, heads, queries, value_width))
+    q, k = grouped(saved.q), grouped(saved.k, groups)
+    grad, v = grouped(grad), grouped(saved.v, groups)
 
-    def chain(pairs: list[list[SSAValue]], by_key: bool, wanted: list[int]) -> Sequence[SSAValue]:
-        """Sums with those of the two weights that are `wanted`, which decides the pairs' order."""
-        order = -1 if wanted == [1] else 1
+    def chain(operands: list[SSAValue], wanted: list[str], by_key: bool) -> Sequence[SSAValue]:
+        """A sum for each `wanted` weight, over the second operand of the pair in its place."""
 
-        def compute(build: Builder, *scores: SSAValue, **x: SSAValue) -> list[SSAValue]:
-            weights = weigh(build, *scores[::order], **x)
-            return [weights[number] for number in wanted]
+        def compute(build: Builder, *products: SSAValue, **elements: SSAValue) -> list[SSAValue]:
+            score, spread = products if wanted[0] == "of_score" else reversed(products)
+            weights = _backward_weights(saved, build, score, spread, **elements)
+            return [weights[name] for name in wanted]
 
-        operands = [x for pair in pairs[::order] for x in pair[:: -1 if by_key else 1]]
         turned = (call.transpose(x) if by_key else x for x in map(grouped, extras.values()))
         op = graph.ChainOp(
             [*operands, *turned],
             [tensor(wide, shape_of(operands[0]))] * len(wanted),
             _region([wide, wide], extras, compute),
-            triangle=("upper" if by_key else "lower") if causal else None,
+            triangle=("upper" if by_key else "lower") if saved.causal else None,
         )
         return call.add(op).results
 
-    grad = call.expand(grad, (*outer, heads, queries, shape_of(v)[-1]))
-    pairs = [[grouped(q), grouped(k, groups)], [grouped(grad), grouped(v, groups)]]
-    (of_q,) = chain(pairs, False, [0])
-    together = width == shape_of(v)[-1] and expr.non_negative(_WIDEST_PAIR - width)
-    parts = (chain(pairs, True, wanted) for wanted in ([[0, 1]] if together else [[0], [1]]))
-    of_k, of_v = (call.reduce("sum", x, [len(outer) + 1]) for part in parts for x in part)
-    found = call.map("mul", of_q, scale), call.map("mul", of_k, scale), of_v
+    def for_each_key(operands: list[SSAValue], wanted: list[str]) -> list[SSAValue]:
+        by_head = chain(operands, wanted, by_key=True)
+        return [call.reduce("sum", x, [len(outer) + 1]) for x in by_head]
+
+    (of_q,) = chain([q, k, grad, v], ["of_score"], by_key=False)
+    if width == value_width and expr.non_negative(_WIDEST_PAIR - width):
+        of_k, of_v = for_each_key([k, q, v, grad], ["of_score", "weight"])
+    else:
+        (of_k,) = for_each_key([k, q, v, grad], ["of_score"])
+        (of_v,) = for_each_key([v, grad, k, q], ["weight"])
+    found = call.map("mul", of_q, saved.scale), call.map("mul", of_k, saved.scale), of_v
     return [call.reshape(x, kind.shape) for x, kind in zip(found, call.types)]

@@ -1,6 +1,7 @@
 """Convolutions, transposed ones, and the gradients of both."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -18,8 +19,7 @@ class Steps(NamedTuple):
     groups: int
 
 
-def _steps(x: SSAValue, weight: SSAValue, *args: Any) -> Steps:
-    *lists, _, _, groups = args
+def _steps(x: SSAValue, weight: SSAValue, lists: Sequence[list[Any]], groups: Any) -> Steps:
     stride, padding, dilation = (per_dimension(values, len(shape_of(x)) - 2) for values in lists)
     is_static = all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups))
     dtype = type_of(x).dtype
@@ -83,8 +83,9 @@ def _transposed(call: Call, x: SSAValue, weight: SSAValue, steps: Steps, shape: 
 def convolution(
     call: Call, x: SSAValue, weight: SSAValue, bias: SSAValue | None, *args: Any
 ) -> SSAValue:
-    apply = _transposed if args[3] else _plain
-    result = apply(call, x, weight, _steps(x, weight, *args), call.shape)
+    stride, padding, dilation, is_transposed, _, groups = args
+    steps = _steps(x, weight, (stride, padding, dilation), groups)
+    result = (_transposed if is_transposed else _plain)(call, x, weight, steps, call.shape)
     if bias is None:
         return result
     return call.map("add", result, call.reshape(bias, (call.shape[1], *[1] * len(call.shape[2:]))))
@@ -98,16 +99,14 @@ def _filter_gradient(
     rank, groups, depth = len(window), steps.groups, batch * expr.product(pixels)
     shape = (groups, batch, *pixels, channels, *window)
     group, sample, *pixel, channel = identity(shape)[:-rank]
-    along = zip(pixel, identity(shape)[-rank:], *steps[:3])
+    along = zip(pixel, identity(shape)[-rank:], steps.stride, steps.padding, steps.dilation)
     places = (i * s + tap * d - p for i, tap, s, p, d in along)
     windows = call.pad(image, (sample, group * channels + channel, *places), shape, 0)
     by_channel = call.permute(grad, [1, 0, *range(2, rank + 2)])
     if outputs == groups and channels == 1 and call.hint(depth - batch * expr.product(window)) >= 0:
         # Sample by sample, so that neighbouring taps can share the loads of whole rows.
-        terms = call.map(
-            "mul", windows, call.reshape(by_channel, (*shape[: rank + 3], *[1] * rank))
-        )
-        sums = call.reduce("sum", terms, range(2, rank + 2))
+        factors = call.reshape(by_channel, (*shape[: rank + 3], *[1] * rank))
+        sums = call.reduce("sum", call.map("mul", windows, factors), range(2, rank + 2))
         return call.reshape(call.reduce("sum", sums, [1], result.dtype), result.shape)
     right = call.reshape(windows, (groups, depth, channels * expr.product(window)))
     left = call.reshape(by_channel, (groups, outputs // groups, depth))
@@ -118,27 +117,27 @@ def _filter_gradient(
 def convolution_backward(
     call: Call, grad: SSAValue, x: SSAValue, weight: SSAValue, bias_shape: Any, *args: Any
 ) -> list[SSAValue]:
-    *settings, wanted = args
-    steps, is_transposed = _steps(x, weight, *settings), settings[3]
+    *settings, (_, wants_weight, _) = args
+    stride, padding, dilation, is_transposed, output_padding, groups = settings
+    steps = _steps(x, weight, (stride, padding, dilation), groups)
     shape, rank = shape_of(weight), len(steps.stride)
     if is_transposed:  # An output padding of a stride or more gives windows past the input's end.
-        extras = (n // s for n, s in zip(per_dimension(settings[4], rank), steps.stride))
+        extras = (n // s for n, s in zip(per_dimension(output_padding, rank), steps.stride))
         reached = tuple(map(operator.add, shape_of(x), (0, 0, *extras)))
-        for_x = call.view(
-            _plain(call, grad, weight, steps, reached), identity(shape_of(x)), shape_of(x)
-        )
+        whole = _plain(call, grad, weight, steps, reached)
+        for_x = call.view(whole, identity(shape_of(x)), shape_of(x))
     else:
         for_x = _transposed(call, grad, weight, steps, shape_of(x))
     order = (0, *range(2, rank + 2), 1) if rank > 1 else None
     result = tensor(type_of(weight).dtype, shape, dense_strides(shape, order))
     overlaps = not all(expr.non_negative(s - k) for s, k in zip(steps.stride, shape[2:]))
     # Windows that overlap would be written out many times over, unless a reduction reads them.
-    if wanted[1] and overlaps and shape[0] != steps.groups:
+    if wants_weight and overlaps and shape[0] != steps.groups:
         operands = (grad, x, weight, None, *settings, [False, True, False])
         (for_weight,) = call.vendor(aten.convolution_backward.default, [result], *operands)
+    elif is_transposed:
+        for_weight = _filter_gradient(call, x, grad, steps, result)
     else:
-        for_weight = _filter_gradient(
-            call, *((x, grad) if is_transposed else (grad, x)), steps, result
-        )
+        for_weight = _filter_gradient(call, grad, x, steps, result)
     for_bias = call.reduce("sum", grad, [0, *range(2, rank + 2)])
     return call.present(for_x, for_weight, call.reshape(for_bias, shape_of(grad)[1:2]))

@@ -35,7 +35,8 @@ def zeros(call: Call, *args: Any, **options: Any) -> SSAValue:
 
 @lowers(*overloads("arange", "default start start_step"))
 def arange(call: Call, *limits: Number, **options: Any) -> SSAValue:
-    start, _, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    start = limits[0] if len(limits) > 1 else 0
+    step = limits[2] if len(limits) > 2 else 1
     (position,) = indexing.identity(call.shape)
     if isinstance(start, int | Expr) and isinstance(step, int | Expr):
         return call.index(start + step * position, call.shape)

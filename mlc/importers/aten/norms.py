@@ -42,7 +42,8 @@ def affine(call: Call, x: SSAValue, weight: SSAValue | None, bias: SSAValue | No
 def layer_norm(
     call: Call, x: SSAValue, shape: list[Size], weight: Any, bias: Any, eps: Number
 ) -> list[SSAValue]:
-    mean, centred, variance = moments(call, x, dims := dims_of(x, range(-len(shape), 0)))
+    dims = dims_of(x, range(-len(shape), 0))
+    mean, centred, variance = moments(call, x, dims)
     if not call.dtype.is_half:  # The sum's rounding would show where the mean dwarfs the spread.
         mean = call.map("add", mean, average(call, centred, dims))
         centred = call.map("sub", x, mean)

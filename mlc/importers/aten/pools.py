@@ -117,9 +117,8 @@ def _maximum(call: Call, x: SSAValue, axes: Axes) -> list[SSAValue]:
     dtype = position_type(expr.product(sizes))
     positions = call.cast(call.index(indexing.flatten(places, sizes), shape), dtype)
     if call.dtype.is_float:  # Eager takes the last of several NaN.
-        positions = call.where(
-            call.map("eq", values, values), positions, call.map("neg", positions)
-        )
+        is_number = call.map("eq", values, values)
+        positions = call.where(is_number, positions, call.map("neg", positions))
     inside = call.within(list(map(Bound, places, sizes)), shape)
     positions = call.where(inside, positions, dtype.extremes[1])
     best, position = extreme(call, "max", values, _inner(values, axes), positions)
@@ -149,7 +148,8 @@ def _covering(call: Call, pooled: SSAValue, axes: Axes) -> tuple[SSAValue, Index
 
 
 def _maximum_backward(call: Call, grad: SSAValue, positions: SSAValue, axes: Axes) -> SSAValue:
-    (terms, places, _), (chosen, *_) = (_covering(call, x, axes) for x in (grad, positions))
+    terms, places, _ = _covering(call, grad, axes)
+    chosen, _, _ = _covering(call, positions, axes)
     here = call.index(indexing.flatten(places, call.shape[-len(axes) :]), shape_of(terms))
     terms = call.where(call.map("eq", chosen, here), terms, 0)
     return call.reshape(call.reduce("sum", terms, _inner(terms, axes)), call.shape)
@@ -163,20 +163,24 @@ def _average_backward(call: Call, grad: SSAValue, axes: Axes, divisor: Size | No
 
 
 def max_pool(rank: int, call: Call, x: SSAValue, *args: Any) -> list[SSAValue]:
-    return _maximum(call, x, _sliding(rank, x, *args[:4]))
+    *window, _ceil_mode = args
+    return _maximum(call, x, _sliding(rank, x, *window))
 
 
 def max_pool_backward(rank: int, call: Call, grad: SSAValue, x: SSAValue, *args: Any) -> SSAValue:
-    return _maximum_backward(call, grad, args[-1], _sliding(rank, x, *args[:4]))
+    *window, _ceil_mode, positions = args
+    return _maximum_backward(call, grad, positions, _sliding(rank, x, *window))
 
 
 def avg_pool(rank: int, call: Call, x: SSAValue, *args: Any) -> SSAValue:
-    return _average(call, x, _sliding(rank, x, *args[:3], counts_padding=args[4]), args[5])
+    *window, _ceil_mode, counts_padding, divisor = args
+    return _average(call, x, _sliding(rank, x, *window, counts_padding=counts_padding), divisor)
 
 
 def avg_pool_backward(rank: int, call: Call, grad: SSAValue, x: SSAValue, *args: Any) -> SSAValue:
-    axes = _sliding(rank, x, *args[:3], counts_padding=args[4])
-    return _average_backward(call, grad, axes, args[5])
+    *window, _ceil_mode, counts_padding, divisor = args
+    axes = _sliding(rank, x, *window, counts_padding=counts_padding)
+    return _average_backward(call, grad, axes, divisor)
 
 
 def adaptive_max_pool(rank: int, call: Call, x: SSAValue, _: object) -> list[SSAValue]:

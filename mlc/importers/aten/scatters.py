@@ -194,9 +194,8 @@ def histogram(call: Call, x: SSAValue, bins: int, low: Number, high: Number) -> 
     counts = call.map("bitwise_and", call.map("ge", x, low), call.map("le", x, high))
     place = call.map("div", call.map("mul", call.map("sub", x, low), bins), high - low)
     place = call.where(counts, call.map("minimum", place, bins - 1), 0)
-    return scattered(
-        call, call.constant(0, DType.i64, call.shape), (FIRST,), counts, [place], "sum"
-    )
+    zeros = call.constant(0, DType.i64, call.shape)
+    return scattered(call, zeros, (FIRST,), counts, [place], "sum")
 
 
 @lowers(aten.embedding_dense_backward.default)

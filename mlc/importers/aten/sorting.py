@@ -137,10 +137,8 @@ def search(call: Call, table: SSAValue, x: Operand, right: bool, **options: Any)
     for bit in reversed(range(size.bit_length())):
         more = call.map("minimum", call.map("add", count, 1 << bit), size)
         last = call.map("sub", more, 1)
-        if options.get("sorter"):
-            last = taken(
-                call, call.expand(options["sorter"], shape_of(table)), len(shape) - 1, last
-            )
+        if sorter := options.get("sorter"):
+            last = taken(call, call.expand(sorter, shape_of(table)), len(shape) - 1, last)
         entry = call.cast(taken(call, table, len(shape) - 1, last), dtype)
         is_past = call.map("gt" if right or options.get("side") == "right" else "ge", entry, x)
         count = call.where(is_past, count, more)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch._inductor import inductor_prims
 
-_aten: Any = torch.ops.aten
+from mlc.importers.nodes import aten
+
 _SAME_NAME = (
     "abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor"
     " frac lerp lgamma log log10 log1p log2 max mm mul neg pow reciprocal round rsqrt sigmoid sign"
@@ -19,15 +20,15 @@ _SAME_NAME = (
 def _scaled(function: Any, x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:
     if isinstance(value, int | float | complex):
         return function(x, a, b, value=value)
-    return function(x, _widened(a) * value, b).to(function(x, a, b).dtype)
+    return function(x, _half_to_float(a) * value, b).to(function(x, a, b).dtype)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _half_to_float(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 def _multiply_add(a: Any, b: Any, c: Any) -> Tensor:
-    wide_a, wide_b = (_widened(x) if isinstance(x, Tensor) else x for x in (a, b))
+    wide_a, wide_b = (_half_to_float(x) if isinstance(x, Tensor) else x for x in (a, b))
     return (wide_a * wide_b + c).to((a * b + c).dtype)
 
 
@@ -38,7 +39,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "addcmul": partial(_scaled, torch.addcmul),
     "addcdiv": partial(_scaled, torch.addcdiv),
     "zero": torch.zeros_like,
-    "copy": _aten.copy,
+    "copy": aten.copy,
     "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
 }
 
@@ -62,8 +63,10 @@ def optimizer_decompositions() -> dict[Any, Callable[..., Any]]:
 def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
     table = {}
     for name, function in _FUNCTIONS.items():
-        packet = getattr(_aten, f"_foreach_{name}", None)
-        for overload in (getattr(packet, form) for form in packet.overloads()) if packet else ():
+        if (packet := getattr(aten, f"_foreach_{name}", None)) is None:
+            continue
+        for form in packet.overloads():
+            overload = getattr(packet, form)
             if not overload._schema.is_mutable:
                 table[overload] = partial(_for_each, function)
     return table

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-_aten: Any = torch.ops.aten
+from mlc.importers.nodes import aten
+from mlc.importers.stand_ins import widened
 
 
 def _taps(like: Tensor, reach: int, size: int, count: int, step: float) -> tuple[Tensor, Tensor]:
@@ -34,20 +35,24 @@ def _weighted(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _resized(
-    reach: int, x: Tensor, result: Sequence[int], source: Sequence[int] | None, *args: Any
+    reach: int,
+    x: Tensor,
+    result: Sequence[int],
+    source: Sequence[int] | None,
+    aligned: bool,
+    row_factor: float | None = None,
+    column_factor: float | None = None,
 ) -> Any:
     """With the shape of a `source`, `x` is a gradient, and goes the other way."""
-    aligned, *factors = (*args, None, None)[:3]
     sizes = (source or x.shape)[2:]
     if not x.is_floating_point() or any(isinstance(n, torch.SymInt) for n in (*sizes, *result)):
         return NotImplemented
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
-    for size, count, factor in reversed(list(zip(sizes, result, factors))):
-        step = (
-            (size - 1) / max(count - 1, 1) * (count > 1)
-            if aligned
-            else 1 / (factor or count / size)
-        )
+    y = widened(x)
+    for size, count, factor in reversed(list(zip(sizes, result, (row_factor, column_factor)))):
+        if aligned:
+            step = (size - 1) / (count - 1) if count > 1 else 0.0
+        else:
+            step = 1 / (factor or count / size)
         if size == count and step != 1:
             return NotImplemented  # Eager's devices and directions disagree on this.
         at, weights = _taps(y, reach, size, count, step)
@@ -65,8 +70,8 @@ def _forward(reach: int, x: Tensor, result: Sequence[int], *args: Any) -> Any:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    _aten._upsample_bilinear2d_aa.default: partial(_forward, 1),
-    _aten._upsample_bicubic2d_aa.default: partial(_forward, 2),
-    _aten._upsample_bilinear2d_aa_backward.default: partial(_resized, 1),
-    _aten._upsample_bicubic2d_aa_backward.default: partial(_resized, 2),
+    aten._upsample_bilinear2d_aa.default: partial(_forward, 1),
+    aten._upsample_bicubic2d_aa.default: partial(_forward, 2),
+    aten._upsample_bilinear2d_aa_backward.default: partial(_resized, 1),
+    aten._upsample_bicubic2d_aa_backward.default: partial(_resized, 2),
 }
