@@ -80,7 +80,7 @@ def configure(module: ModuleOp, options: Options, device: torch.device) -> None:
 def lower_to(module: ModuleOp, until: str) -> None:
     """Runs the pipeline, with the autotuner in place of the cost model if the module asks."""
     pipeline.check_level(until)
-    if level_of(module) in LEVELS[:2] and until in LEVELS[2:]:
+    if level_of(module) in ("graph", "fused") and until in ("tiled", "host"):
         fuse_and_tune(module)
     pipeline.lower_to(module, until)
 

@@ -46,8 +46,8 @@ def kernel_files(module: ModuleOp) -> dict[str, str]:
         pipeline.lower_to(alone, "host")
         (source,) = (t for name, t in emit_files(alone).items() if Path(name).stem == kernel.symbol)
         quotes = "'''" if '"""' in source else '"""'
-        fields = {"name": kernel.symbol, "text": text, "source": source, "quotes": quotes}
-        files[f"time_{kernel.symbol}.py"] = _FILE.format(**fields)
+        content = _FILE.format(name=kernel.symbol, text=text, source=source, quotes=quotes)
+        files[f"time_{kernel.symbol}.py"] = content
     return files
 
 
@@ -67,7 +67,9 @@ def run(text: str, argv: Sequence[str] | None = None) -> None:
     own = kernel.schedule or listed[0]
     # The direction suits the kernel before this one, and makes no other schedule.
     others = [s for s in listed if freeze(s) != {k: v for k, v in own.items() if k != "backwards"}]
-    schedules = [own, *others][: max(flags.top or len(listed) + 1, 1) if flags.all else 1]
+    schedules = [own, *others] if flags.all else [own]
+    if flags.top:
+        schedules = schedules[: max(flags.top, 1)]
     if device.type == "cuda":
         times = [time / 1000 for time in autotuner.microseconds(kernel, schedules, device)]
     else:

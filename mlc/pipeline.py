@@ -1,21 +1,18 @@
 """The passes, in the order that takes a module from the graph level to the host level."""
 
 import inspect
-import re
 import shlex
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from tempfile import NamedTemporaryFile
 from typing import Any, ClassVar, NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.utils.arg_spec import parse_pipeline
-from xdsl.utils.exceptions import ArgSpecParseError
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from mlc import debug, plugins
 from mlc.collector import collector_paused
@@ -26,6 +23,7 @@ from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.text import make_context, print_module
 from mlc.dialects.verifier import verify
 from mlc.errors import InvalidIRError, MlcError, OptionError, PassError, placed, unknown_name
+from mlc.pass_syntax import parse_edits
 from mlc.transforms.absorb_casts import AbsorbCasts
 from mlc.transforms.alternate import Alternate
 from mlc.transforms.batch_launches import BatchLaunches
@@ -91,13 +89,6 @@ REQUIRED = tuple(step.name for step in (Legalize, Fuse, Schedule, Tile, Bufferiz
 OPTIONAL = tuple(name for name in PASSES if name not in REQUIRED)
 """The built-in passes that only make a program faster or smaller, and so may be removed."""
 
-_PLACE = r"(?P<place>[\w-]+)(?:#(?P<number>\d+))?"
-_EDITS = (
-    rf"(?P<how>remove)\s+{_PLACE}(?P<passes>)",
-    rf"(?P<how>replace)\s+{_PLACE}\s+with\s+(?P<passes>.+)",
-    rf"insert\s+(?P<passes>.+)\s(?P<how>before|after)\s+{_PLACE}",
-)
-
 
 class Step(NamedTuple):
     level: str
@@ -114,63 +105,36 @@ class NamedPipeline(ModulePass):
         lower_to(op, self.level)
 
 
-for _level in LEVELS[1:]:
-    _members = {"name": f"to-{_level}", "level": _level, "__module__": __name__}
-    plugins.passes.register(type(f"To{_level.title()}", (NamedPipeline,), _members))
+@plugins.passes.register
+class ToFused(NamedPipeline):
+    name, level = "to-fused", "fused"
 
 
-def parse_passes(text: str) -> list[ModulePass]:
-    """Reads a list such as `simplify,fold-norms{fewest=1}`."""
-    try:
-        specs = list(parse_pipeline(re.sub(r'("[^"]*")|\s*(,)\s*', r"\1\2", text.strip())))
-    except ArgSpecParseError as error:
-        raise OptionError(str(error).rstrip()) from None
-    passes = []
-    for spec in specs:
-        kind = plugins.passes[spec.name]
-        known = [field.name.replace("_", "-") for field in fields(kind)]
-        for option in spec.parameters:
-            if option.replace("_", "-") not in known:
-                raise OptionError(unknown_name(f"option of {spec.name}", option, known))
-        try:
-            passes.append(kind.from_spec(spec))
-        except (TypeError, ValueError) as error:
-            raise OptionError(f"{spec}: {error}") from None
-    return passes
+@plugins.passes.register
+class ToTiled(NamedPipeline):
+    name, level = "to-tiled", "tiled"
+
+
+@plugins.passes.register
+class ToHost(NamedPipeline):
+    name, level = "to-host", "host"
 
 
 def edited_steps(edits: str) -> list[Step]:
     """The whole pipeline after edits such as `remove fold-norms; insert my-pass before fuse`."""
     found = [Step(level, step()) for level, passes in PIPELINE.items() for step in passes]
-    for edit in filter(None, map(str.strip, re.findall(r'(?:"[^"]*"|[^;])+', edits))):
-        match = next(filter(None, (re.fullmatch(form, edit) for form in _EDITS)), None)
-        if match is None:
+    for edit in parse_edits(edits):
+        places = edit.places([step.transform.name for step in found])
+        if edit.how == "remove" and edit.name in REQUIRED:
             raise OptionError(
-                f"cannot read the pipeline edit {edit!r}; write 'remove PASS', 'replace PASS with "
-                "PASSES', 'insert PASSES before PASS' or 'insert PASSES after PASS', joined by ';'"
+                f"the pass {edit.name} is required; it can be replaced, but not removed"
             )
-        how, name, new = match["how"], match["place"], parse_passes(match["passes"])
-        places = _places(found, name, match["number"])
-        if how == "remove" and name in REQUIRED:
-            raise OptionError(f"the pass {name} is required; it can be replaced, but not removed")
-        if any(isinstance(step, NamedPipeline) for step in new):
-            raise OptionError(f"{edit!r} would put the pipeline inside itself")
+        if any(isinstance(step, NamedPipeline) for step in edit.passes):
+            raise OptionError(f"{edit.text!r} would put the pipeline inside itself")
         for place in reversed(places):
             level, old = found[place]
-            passes = {"before": [*new, old], "after": [old, *new]}.get(how, new)
-            found[place : place + 1] = [Step(level, step) for step in passes]
+            found[place : place + 1] = [Step(level, step) for step in edit.in_place_of(old)]
     return found
-
-
-def _places(found: list[Step], name: str, number: str | None) -> list[int]:
-    """Where the pass runs: everywhere, or only the time that `number` counts from 1."""
-    names = [step.transform.name for step in found]
-    places = [place for place, other in enumerate(names) if other == name]
-    if not places:
-        raise OptionError(unknown_name("pass in the pipeline", name, dict.fromkeys(names)))
-    if number and not 1 <= int(number) <= len(places):
-        raise OptionError(f"there is no {name}#{number}; the last is {name}#{len(places)}")
-    return [places[int(number) - 1]] if number else places
 
 
 def steps(module: ModuleOp, until: str = "host") -> list[Step]:
@@ -215,14 +179,15 @@ def _reproducible(
             raise
         debug.log(debug.SUMMARY, traceback.format_exc())
         home = getattr(inspect.getmodule(passes[-1]), "__file__", None)
-        fault = f"left invalid IR: {error}" if isinstance(error, InvalidIRError) else None
+        is_invalid = isinstance(error, InvalidIRError)
+        fault = f"left invalid IR: {error}" if is_invalid else f"failed: {placed(error, home)}"
         flags = [word for file in plugins.loaded_files for word in ("--load", str(file))]
         command = shlex.join([*flags, "-p", ",".join(map(str, passes))])
         text = f"// RUN: mlc-opt %s {command}\n{print_module(original, locations=True)}"
         with NamedTemporaryFile(prefix="mlc-", suffix=".mlir", delete=False) as file:
             file.write(text.encode())
         raise PassError(
-            f"the pass {passes[-1].name} {fault or f'failed: {placed(error, home)}'}\n"
+            f"the pass {passes[-1].name} {fault}\n"
             f"To see this again: mlc-opt {shlex.quote(file.name)} {command}"
         ) from error
 
@@ -256,5 +221,4 @@ def configure(module: ModuleOp, **settings: Any) -> None:
         )
     if old.parent is not None:
         erase(old)
-    block = module.body.block
-    block.insert_op_before(new, block.first_op) if block.first_op else block.add_op(new)
+    Rewriter.insert_op(new, InsertPoint.at_start(module.body.block))

@@ -69,8 +69,7 @@ class Registry(Generic[T]):
         name = name or vars(item).get("name") or getattr(item, "_name", None)
         if not isinstance(name, str):
             raise PluginError(f"the {self.kind} {item!r} needs a name of its own")
-        home, entry = _home(item), self._entries().get(name)
-        rival = _home(self._items[name]) if name in self._items else entry and entry.module
+        home, rival = _home(item), self._home_of(name)
         # A package may name in its entry point what one of its modules registers.
         if rival and rival.partition(".")[0] != home.partition(".")[0]:
             raise PluginError(f"{rival} already has a {self.kind} called {name!r}")
@@ -103,6 +102,13 @@ class Registry(Generic[T]):
             except Exception as error:
                 raise PluginError(f"the {self.kind} {entry.value} failed: {error!r}") from error
         return self._items[name]
+
+    def _home_of(self, name: str) -> str | None:
+        """The module that has the name, without importing it."""
+        if name in self._items:
+            return _home(self._items[name])
+        entry = self._entries().get(name)
+        return entry.module if entry else None
 
     def _entries(self) -> dict[str, EntryPoint]:
         return {entry.name: entry for entry in reversed(_installed()) if entry.group == self.group}
@@ -181,25 +187,32 @@ def _digest_of_package(module: str) -> str:
         return ""
     folders = map(Path, spec.submodule_search_locations or ())
     files = [file for folder in folders for file in sorted(folder.rglob("*"))]
-    files = [f for f in files or [Path(spec.origin or "")] if f.is_file() and f.suffix != ".pyc"]
-    return _digest_of_files(files)
+    files = files or [Path(spec.origin or "")]  # A module outside any package.
+    return _digest_of_files([file for file in files if file.is_file() and file.suffix != ".pyc"])
 
 
 def _digest_of_imports(home: str) -> str:
     """Covers a module, and the user's own modules that it draws on."""
-    libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
     modules = [sys.modules.get(home)]
-    for module in modules:
-        for value in list(vars(module).values()) if module else ():
-            is_code = inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value)
-            found = inspect.getmodule(value) if is_code else None
-            file = found and not _is_own(found.__name__) and vars(found).get("__file__")
-            if file and not file.startswith(libraries) and found not in modules:
-                modules.append(found)
+    for module in modules:  # The list grows on the way.
+        for used in _user_modules_in(module) if module else ():
+            if used not in modules:
+                modules.append(used)
     try:
         return _digest_of_files([Path(vars(module)["__file__"]) for module in modules])
     except (KeyError, TypeError, OSError):  # Code typed at a prompt matches no earlier run.
         return uuid.uuid4().hex
+
+
+def _user_modules_in(module: ModuleType) -> Iterator[ModuleType]:
+    """Those that its globals come from, other than mlc and the installed libraries."""
+    libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    for value in list(vars(module).values()):
+        is_code = inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value)
+        if is_code and (found := inspect.getmodule(value)) and not _is_own(found.__name__):
+            file = vars(found).get("__file__")
+            if file and not file.startswith(libraries):
+                yield found
 
 
 cost_models.register(CostModel)

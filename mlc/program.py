@@ -19,19 +19,15 @@ from mlc import compilation, evaluator, pipeline
 from mlc.collector import collector_paused
 from mlc.compilation import Report
 from mlc.dialects import core
-from mlc.dialects.functions import (
-    BACKWARD,
-    FORWARD,
-    entry_function,
-    function_named,
-)
-from mlc.dialects.levels import LEVELS, level_of
+from mlc.dialects.functions import BACKWARD, FORWARD, entry_function, function_named
+from mlc.dialects.levels import level_of
 from mlc.dialects.text import parse_module, print_module, read_text
 from mlc.errors import ArgumentError, OptionError
 from mlc.importers.exported import export, import_exported
 from mlc.importers.fx import with_literals
 from mlc.kernel_files import kernel_files
 from mlc.options import parse_options
+from mlc.pass_syntax import parse_passes
 from mlc.runtime.arguments import Signature
 from mlc.runtime.executable import Executable
 from mlc.runtime.gradients import Runnable, call_with_gradients
@@ -107,7 +103,7 @@ class Program:
     def apply(self, passes: str) -> Program:
         """A new program, after passes such as `"simplify,fuse"`."""
         module = self.module.clone()
-        pipeline.run_passes(module, pipeline.parse_passes(passes))
+        pipeline.run_passes(module, parse_passes(passes))
         return replace(self, module=module)
 
     def lower(self, until: str = "host") -> Program:
@@ -148,11 +144,11 @@ class Program:
 
     def kernel_files(self) -> dict[str, str]:
         """For each kernel, a Python file by name that makes its own arguments and times it."""
-        if self.level not in LEVELS[:2]:
+        if self.level not in ("graph", "fused"):
             raise OptionError(f"kernel files need the graph or the fused level, not {self.level}")
         module = self.module.clone()
         compilation.fuse_and_tune(module)
-        pipeline.run_passes(module, pipeline.parse_passes("schedule,alternate"))
+        pipeline.run_passes(module, parse_passes("schedule,alternate"))
         return kernel_files(module)
 
     def build(self) -> BuiltProgram:
@@ -219,20 +215,11 @@ class _LiveWeights(Mapping[str, Tensor]):
 
     def __init__(self, model: object, traced: Mapping[str, Tensor]) -> None:
         self._model, self._traced = model, traced
-        self._paths = {name: name.split(".") for name in traced}
-        self._paths = {name: path for name, path in self._paths.items() if self._holds(name)}
+        self._paths = {name: name.split(".") for name in traced if _holds(model, name)}
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._paths:
-            return self._traced[name]
-        *owners, key = self._paths[name]
-        module: Any = self._model
-        for owner in owners:
-            module = module._modules[owner]
-        for table in (module._parameters, module._buffers):
-            if key in table:
-                return table[key]
-        return vars(module)[key]
+        path = self._paths.get(name)
+        return _attribute(self._model, path) if path else self._traced[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._traced)
@@ -240,11 +227,25 @@ class _LiveWeights(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._traced)
 
-    def _holds(self, name: str) -> bool:
-        try:
-            return isinstance(self._model, nn.Module) and isinstance(self[name], Tensor)
-        except KeyError:
-            return False
+
+def _attribute(module: Any, path: list[str]) -> Any:
+    """Through the tables, because `getattr` on a module is too slow for every call."""
+    *owners, key = path
+    for owner in owners:
+        module = module._modules[owner]
+    for table in (module._parameters, module._buffers):
+        if key in table:
+            return table[key]
+    return vars(module)[key]
+
+
+def _holds(model: object, name: str) -> bool:
+    try:
+        return isinstance(model, nn.Module) and isinstance(
+            _attribute(model, name.split(".")), Tensor
+        )
+    except KeyError:
+        return False
 
 
 def apart(args: Sequence[Any]) -> Any:
@@ -286,11 +287,10 @@ def lower(
             f"args must be a tuple of the model's arguments, not a {type(args).__name__}"
         )
     with collector_paused():
-        exported = (
-            model
-            if isinstance(model, ExportedProgram)
-            else export(model, apart(args), dynamic_shapes, backward)
-        )
+        if isinstance(model, ExportedProgram):
+            exported = model
+        else:
+            exported = export(model, apart(args), dynamic_shapes, backward)
         imported = import_exported(exported, settings.strict, backward)
         module = imported.graph.module
         compilation.configure(module, settings, imported.graph.device)

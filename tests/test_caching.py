@@ -17,7 +17,7 @@ import mlc
 from mlc.collector import collector_paused
 from mlc.errors import KernelError, OptionError
 from mlc.runtime import caching, cuda_toolchain, kernels
-from mlc.tools.cache_command import cache
+from mlc.tools.commands import cache
 
 FILES = {"a.txt": "first", "b.txt": "second"}
 
@@ -149,10 +149,10 @@ def test_the_limit_must_be_a_number(monkeypatch):
 def test_the_command_shows_and_clears_only_the_caches_own_files(root, capsys):
     put("one", "x" * 2**20)
     caching.write_files(root / "notes" / "mine", FILES)
-    cache(Namespace(clear=False))
+    cache.main(Namespace(clear=False))
     words = " ".join(capsys.readouterr().out.split())
     assert words == f"{root}: 1 entries, 1.0 of at most 2048 MB things 1 entries 1.0 MB"
-    cache(Namespace(clear=True))
+    cache.main(Namespace(clear=True))
     assert "0 entries" in capsys.readouterr().out and not os.listdir(root / "things")
     assert contents(root / "notes" / "mine") == FILES
 

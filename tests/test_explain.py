@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from mlc.runtime import timing
-from mlc.tools import cli, explain
+from mlc.tools import cli
+from mlc.tools.commands import explain
 
 playwright = pytest.importorskip("playwright.sync_api")
 

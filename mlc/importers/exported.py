@@ -114,7 +114,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         return program.run_decompositions(decompositions(torch.export.default_decompositions()))
 
 
-def _updates(signature: ExportGraphSignature, inputs: Mapping[str, fx.Node]) -> dict[int, fx.Node]:
+def _updates(signature: ExportGraphSignature, inputs: Mapping[Any, fx.Node]) -> dict[int, fx.Node]:
     """The results that are the new value of an input, by position."""
     updates = {}
     for position, spec in enumerate(signature.output_specs):

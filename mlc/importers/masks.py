@@ -39,8 +39,8 @@ def drop_constant_masks(module: fx.GraphModule) -> None:
             is_whole = bool(seen.all())
             is_causal = not is_whole and _is_causal(seen, call)
         if is_whole or is_causal:
-            named = named_arguments(call) | {"attn_mask": None}
-            named["is_causal"] |= is_causal
+            named = named_arguments(call)
+            named.update(attn_mask=None, is_causal=is_causal or named["is_causal"])
             call.args, call.kwargs = split_arguments(call, named)
     for node in reversed(constants):
         if not node.users:

@@ -4,10 +4,10 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 
 from mlc.options import PRECISIONS
 from mlc.targets import target_names
@@ -24,19 +24,19 @@ _VALUE_ERRORS = (IndexError, RuntimeError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    return exit_status("mlc", lambda: _perform(arguments))
+    flags = _parser().parse_args(argv)
+    return exit_status("mlc", lambda: _perform(flags))
 
 
-def _perform(arguments: argparse.Namespace) -> None:
+def _perform(flags: argparse.Namespace) -> None:
     """With `--json`, stdout gets only the figures that the command returns."""
-    as_json = getattr(arguments, "json", False)
+    as_json = getattr(flags, "json", False)
     with (
         progress.shown(),
         redirect_stdout(sys.stderr if as_json else sys.stdout),
-        blaming(f"{arguments.command} failed", kinds=_VALUE_ERRORS),
+        blaming(f"{flags.command} failed", kinds=_VALUE_ERRORS),
     ):
-        figures = resolve_name(f"mlc.tools.{arguments.function}")(arguments)
+        figures = import_module(f"mlc.tools.commands.{flags.command}").main(flags)
     if as_json:
         print(json.dumps(figures, indent=2))
 
@@ -49,38 +49,38 @@ def _parser() -> ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(function: str, summary: str, example: str) -> ArgumentParser:
-        """`function` is `module:NAME`, or `module:NAME_model` if the command takes a MODEL."""
-        name = function.partition(":")[2].removesuffix("_model")
+    def command(
+        name: str, summary: str, example: str, has_model: bool = True
+    ) -> Callable[..., object]:
+        """Gives the function that adds a flag to the command."""
         added = commands.add_parser(name, help=summary, description=summary, example=example)
-        added.set_defaults(function=function)
-        if function.endswith("_model"):
+        if has_model:
             _add_model_arguments(added)
-        return added
+        return added.add_argument
 
     add = command(
-        "commands:run_model",
+        "run",
         "compile a model, run it once and summarise its results",
         "mlc run hf:sentence-transformers/all-MiniLM-L6-v2 --dtype float16 --length 16 --check",
-    ).add_argument
+    )
     add("-o", "--output", metavar="FILE", type=Path, help="save results (.safetensors or .npy)")
     add("--evaluate", action="store_true", help="use the reference evaluator, not the kernels")
     add("--check", action="store_true", help="compare with eager, or else with the evaluator")
     add("--against", metavar="FILE", type=Path, help="compare with this .mlir file, unedited")
 
     add = command(
-        "commands:compile_model",
+        "compile",
         "write each level's IR, the sources and the cubins; needs no GPU",
         "mlc compile examples/mlp.py:build --target triton -o build/mlp",
-    ).add_argument
+    )
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
     add("--kernel-files", action="store_true", help="also write a file that times each kernel")
 
     add = command(
-        "exporting:export_model",
+        "export",
         "write a library with a C interface that needs neither Python nor PyTorch; needs no GPU",
         "mlc export examples/mlp.py:build --dynamic 0:0=512 -o build/mlp",
-    ).add_argument
+    )
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
     add(
         "--dynamic",
@@ -92,35 +92,35 @@ def _parser() -> ArgumentParser:
     add("--check-mode", action="store_true", help="emulate the GPU on the CPU, for tests")
 
     add = command(
-        "commands:bench_model",
+        "bench",
         "time a model, beside eager if it is a PyTorch model",
         "mlc bench examples/mlp.py:build --peer --ablate",
-    ).add_argument
+    )
     add("--peer", action="store_true", help="also time torch.compile's Inductor")
     add("--ablate", action="store_true", help="also time mlc without each optional pass")
     add("--json", action="store_true", help=_JSON_HELP)
 
     add = command(
-        "profiling:profile_model",
+        "profile",
         "time each kernel of a model or of an export's folder, with L2 flushed between calls",
         "mlc profile examples/mlp.py:build --trace trace.json",
-    ).add_argument
+    )
     add("--iterations", metavar="N", type=_positive, help="default: 20 on a GPU, 1 on the CPU")
     add("--trace", metavar="FILE", type=Path, help="also write a trace for Perfetto")
     add("--json", action="store_true", help=_JSON_HELP)
 
     add = command(
-        "explain:explain_model",
+        "explain",
         "write a page that follows a model from its source lines to its kernels",
         "mlc explain examples/mlp.py:build -o mlp.html",
-    ).add_argument
+    )
     add("-o", "--output", metavar="FILE", type=Path, default="explain.html", help="the .html file")
 
     add = command(
-        "bisection:bisect_model",
+        "bisect",
         "find the pass or the kernel that makes a result wrong, and a few ops that show it",
         "mlc bisect examples/mlp.py:build --load mine.py --pipeline 'insert mine before fuse'",
-    ).add_argument
+    )
     add(
         "-o",
         "--output",
@@ -137,12 +137,15 @@ def _parser() -> ArgumentParser:
         help="a relative error that is no fault",
     )
 
-    add = command(
-        "cache_command:cache", "show or clear the disk cache", "mlc cache --clear"
-    ).add_argument
+    add = command("cache", "show or clear the disk cache", "mlc cache --clear", has_model=False)
     add("--clear", action="store_true", help="remove every entry")
 
-    command("doctor:doctor", "say what is installed, what is missing and what works", "mlc doctor")
+    command(
+        "doctor",
+        "say what is installed, what is missing and what works",
+        "mlc doctor",
+        has_model=False,
+    )
     return parser
 
 

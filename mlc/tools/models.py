@@ -6,8 +6,9 @@ import runpy
 import sys
 import zipfile
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,19 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
-from xdsl.dialects.builtin import ModuleOp
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from mlc import compilation, plugins
 from mlc.dialects import core
-from mlc.dialects.functions import entry_function, own_arguments
+from mlc.dialects.functions import entry_function
 from mlc.dialects.text import parse_module, read_text
-from mlc.dialects.types import DType
 from mlc.errors import ArgumentError, OptionError, UnsupportedError, unknown_name
 from mlc.options import Options, parse_options
 from mlc.program import Program, apart, lower
 from mlc.runtime import timing
 from mlc.runtime.arguments import Signature
-from mlc.tools import hugging_face, progress, random_values, tensor_files
+from mlc.tools import hugging_face, inputs, progress
 from mlc.tools.command_line import blaming
-from mlc.tools.results import type_name
 from mlc.weight_files import read_tensors, weights_beside
 
 _OWN_FLAGS = {
@@ -57,9 +55,10 @@ def load_model(flags: Namespace, runs: bool = True) -> Model:
     """`runs` is false if only the program is wanted, so that no values need to be made up."""
     kind, device = kind_of(flags.model), device_named(flags.device)
     for owner, names in _OWN_FLAGS.items():
-        for name in (name for name in names if owner != kind and getattr(flags, name)):
-            raise OptionError(f"--{name.replace('_', '-')} is only for {owner} models")
-    if (dynamic := getattr(flags, "dynamic", None)) and kind in (".mlir", ".pt2"):
+        for name in names:
+            if owner != kind and getattr(flags, name):
+                raise OptionError(f"--{name.replace('_', '-')} is only for {owner} models")
+    if getattr(flags, "dynamic", None) and kind in (".mlir", ".pt2"):
         raise OptionError(f"--dynamic is not for a {kind} file, which has its own sizes")
     for file in flags.load or ():
         plugins.load(file)
@@ -70,23 +69,7 @@ def load_model(flags: Namespace, runs: bool = True) -> Model:
         return _from_mlir(flags, device, runs)
     if kind == ".pt2":
         return _from_pt2(flags, device)
-    if kind == "hf:":
-        with blaming(f"cannot load {flags.model}"):
-            function, examples = hugging_face.load(
-                flags.model.removeprefix("hf:"), flags.dtype, flags.batch or 1, flags.length
-            )
-    else:
-        function, examples = _call_factory(flags.model)
-    if isinstance(function, nn.Module):
-        function.to(device)
-    origin = _seeded(flags) if kind == "hf:" else "Example values"
-    arguments = _with_supplied(tuple(examples), flags, device, origin if runs else None)
-    progress.doing("tracing")
-    with blaming(f"cannot trace {flags.model}"):
-        traced = apart(arguments)  # Shapes are looked up by tensor, so these must be final.
-        shapes = _dynamic_shapes(traced, dynamic) if dynamic else None
-        program = lower(function, traced, dynamic_shapes=shapes, **_options(flags))
-    return Model(program, arguments, device, function)
+    return _from_python(flags, device, runs)
 
 
 def refuse_to_overwrite(model: Model, flags: Namespace, *outputs: Path) -> None:
@@ -98,18 +81,11 @@ def refuse_to_overwrite(model: Model, flags: Namespace, *outputs: Path) -> None:
                 raise OptionError(f"writing {output} would overwrite {what}; choose another -o")
 
 
-def _dynamic_shapes(arguments: Any, wanted: list[tuple[int, int, int]]) -> ShapesCollection:
-    tensors = [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor)]
-    shapes = ShapesCollection()
-    for number, dim, highest in wanted:
-        if number >= len(tensors) or dim >= tensors[number].dim():
-            raise OptionError(f"--dynamic: there is no argument {number} with a dimension {dim}")
-        if not 2 <= (size := tensors[number].size(dim)) <= highest:
-            raise OptionError(
-                f"--dynamic {number}:{dim}={highest} needs an example of 2 to {highest}, not {size}"
-            )
-        shapes[tensors[number]][dim] = Dim.DYNAMIC(max=highest)
-    return shapes
+def refuse_flags_for_export(flags: Namespace) -> None:
+    """An export is compiled already, so only its inputs can be chosen."""
+    for name in chain(_options(flags), *_OWN_FLAGS.values()):
+        if name != "size" and getattr(flags, name):
+            raise OptionError(f"--{name.replace('_', '-')} is not for an export")
 
 
 def kind_of(model: str) -> str:
@@ -164,46 +140,9 @@ def _from_mlir(flags: Namespace, device: torch.device, runs: bool) -> Model:
     beside = weights_beside(flags.model)
     source = flags.weights or (beside if beside.exists() else None)
     stored = read_tensors(source, device) if source else {}
-    arguments, weights = _values_for(module, stored, flags, device)
+    arguments, weights = inputs.for_module(module, stored, flags, device)
     is_used = not stored.keys().isdisjoint(weights)
     return Model(Program(module, weights), arguments, device, None, source if is_used else None)
-
-
-def _values_for(
-    module: ModuleOp, stored: Mapping[str, Tensor], flags: Namespace, device: torch.device
-) -> tuple[list[Any], dict[str, Tensor]]:
-    """The entry's arguments and weights: from `--input` and `stored`, or else made up."""
-    function = entry_function(module)
-    names = function.weights[: len(own_arguments(function))]
-    positions = [position for position, name in enumerate(names) if name is None]
-    given = tensor_files.read_arguments(flags.input or (), len(positions), device)
-    supplied = {positions[number]: tensor for number, tensor in given.items()}
-    supplied |= {n: stored[name] for n, name in enumerate(names) if name and name in stored}
-    values = random_values.complete(module, supplied, dict(flags.size or ()), flags.seed, device)
-    arguments = [values[position] for position in positions]
-    weights = {name: value for name, value in zip(names, values) if name is not None}
-    _say_origin(_seeded(flags), {n: x for n, x in enumerate(arguments) if n not in given})
-    if made_up := weights.keys() - stored.keys():
-        print(f"{_seeded(flags)} for {len(made_up)} of {len(weights)} weights")
-    return arguments, weights
-
-
-def arguments_of_export(flags: Namespace, facts: dict[str, Any], device: torch.device) -> list[Any]:
-    """Values for the inputs in an export's manifest, made as for a function that takes them."""
-    for name in [*_options(flags), *(n for names in _OWN_FLAGS.values() for n in names)]:
-        if name != "size" and getattr(flags, name):
-            raise OptionError(f"--{name.replace('_', '-')} is not for an export")
-    dtypes = {dtype.torch_name: dtype.name for dtype in DType}
-    types = [f"{dtypes[x['dtype']]}{x['shape']} strides {x['strides']}" for x in facts["inputs"]]
-    taken = ", ".join(f"%{number}: {kind}" for number, kind in enumerate(types)).replace("'", "")
-    lines = [
-        f"mlc.symbol {s} hint {top or max(low, 1)}" for s, (low, top) in facts["sizes"].items()
-    ]
-    module = parse_module("\n".join([*lines, f"mlc.func @main({taken}) {{ mlc.return }}"]))
-    values, _ = _values_for(module, {}, flags, device)
-    for position, value in sorted((int(n), x) for n, x in facts["python"]["fixed_inputs"].items()):
-        values.insert(position, value)
-    return values
 
 
 def _from_pt2(flags: Namespace, device: torch.device) -> Model:
@@ -220,7 +159,7 @@ def _from_pt2(flags: Namespace, device: torch.device) -> Model:
         exported = move_to_device_pass(torch.export.load(flags.model), device)
     if exported.example_inputs is None:
         raise ArgumentError(f"{flags.model} was saved without its example inputs")
-    call = _with_supplied(exported.example_inputs, flags, device, "Example values")
+    call = inputs.with_supplied(exported.example_inputs, flags, device, "Example values")
     arguments, structure = tree_flatten(call)
     program = lower(exported, **_options(flags))
     return Model(program, arguments, device, _Flattened(exported.module(), structure))
@@ -239,6 +178,41 @@ class _Flattened(nn.Module):
         return self.module(*positional, **keywords)
 
 
+def _from_python(flags: Namespace, device: torch.device, runs: bool) -> Model:
+    is_hosted, dynamic = flags.model.startswith("hf:"), getattr(flags, "dynamic", None)
+    if is_hosted:
+        with blaming(f"cannot load {flags.model}"):
+            function, examples = hugging_face.load(
+                flags.model.removeprefix("hf:"), flags.dtype, flags.batch or 1, flags.length
+            )
+    else:
+        function, examples = _call_factory(flags.model)
+    if isinstance(function, nn.Module):
+        function.to(device)
+    origin = inputs.seeded(flags) if is_hosted else "Example values"
+    arguments = inputs.with_supplied(tuple(examples), flags, device, origin if runs else None)
+    progress.doing("tracing")
+    with blaming(f"cannot trace {flags.model}"):
+        traced = apart(arguments)  # Shapes are looked up by tensor, so these must be final.
+        shapes = _dynamic_shapes(traced, dynamic) if dynamic else None
+        program = lower(function, traced, dynamic_shapes=shapes, **_options(flags))
+    return Model(program, arguments, device, function)
+
+
+def _dynamic_shapes(arguments: Any, wanted: list[tuple[int, int, int]]) -> ShapesCollection:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    shapes = ShapesCollection()
+    for number, dim, highest in wanted:
+        if number >= len(tensors) or dim >= tensors[number].dim():
+            raise OptionError(f"--dynamic: there is no argument {number} with a dimension {dim}")
+        if not 2 <= (size := tensors[number].size(dim)) <= highest:
+            raise OptionError(
+                f"--dynamic {number}:{dim}={highest} needs an example of 2 to {highest}, not {size}"
+            )
+        shapes[tensors[number]][dim] = Dim.DYNAMIC(max=highest)
+    return shapes
+
+
 def _call_factory(model: str) -> tuple[Callable[..., Any], Sequence[Any]]:
     file, _, name = model.rpartition(":")
     sys.path.insert(0, str(Path(file).parent.absolute()))  # As for a script, to import siblings.
@@ -252,31 +226,3 @@ def _call_factory(model: str) -> tuple[Callable[..., Any], Sequence[Any]]:
         case (function, [*examples]) if callable(function):
             return function, examples
     raise ArgumentError(f"{model} must return a module and a tuple of its arguments")
-
-
-def _with_supplied(
-    examples: tuple[Any, ...], flags: Namespace, device: torch.device, origin: str | None
-) -> tuple[Any, ...]:
-    """`examples` on the device, with the tensors among them replaced by those of `--input`."""
-    leaves, structure = tree_flatten(
-        tree_map_only(Tensor, lambda t: t.detach().to(device), examples)
-    )
-    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    given = tensor_files.read_arguments(flags.input or (), len(positions), device)
-    for number, tensor in given.items():
-        if tensor.dtype is not (example := leaves[positions[number]]).dtype:
-            raise ArgumentError(f"argument {number} must be {example.dtype}, not {tensor.dtype}")
-        leaves[positions[number]] = tensor
-    if origin:
-        _say_origin(origin, {n: leaves[p] for n, p in enumerate(positions) if n not in given})
-    return tree_unflatten(leaves, structure)
-
-
-def _seeded(flags: Namespace) -> str:
-    return f"Seeded random values (--seed {flags.seed})"
-
-
-def _say_origin(origin: str, arguments: dict[int, Any]) -> None:
-    for number, value in arguments.items():
-        if isinstance(value, Tensor):
-            print(f"{origin} for argument {number}: {type_name(value)}")

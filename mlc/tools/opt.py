@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,6 +15,7 @@ from mlc.collector import collector_paused
 from mlc.dialects.levels import LEVELS
 from mlc.dialects.text import parse_module, print_module, read_text
 from mlc.errors import InvalidIRError, MlcError
+from mlc.pass_syntax import parse_passes
 from mlc.targets import load_target, target_of
 from mlc.targets.emission import emit_files
 from mlc.tools import diagnostics
@@ -36,9 +38,9 @@ _SWITCHES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    flags = _parser().parse_args(argv)
     with collector_paused():
-        return exit_status("mlc-opt", lambda: _run(arguments))
+        return exit_status("mlc-opt", lambda: _run(flags))
 
 
 def _parser() -> ArgumentParser:
@@ -56,38 +58,37 @@ def _parser() -> ArgumentParser:
     add("--load", metavar="FILE.py", action="append", default=[], help="load a plugin")
     add("--pipeline", metavar="EDITS", help="edit the pipeline: 'insert my-pass before fuse'")
     for when in ("before", "after"):
-        flags = (f"--print-ir-{when}", f"--mlir-print-ir-{when}")
-        add(*flags, metavar="LIST", default="", help=f"print the IR to stderr {when} these passes")
-    for flags, description in _SWITCHES.items():
-        add(*flags.split(), action="store_true", help=description)
+        names = (f"--print-ir-{when}", f"--mlir-print-ir-{when}")
+        add(*names, metavar="LIST", default="", help=f"print the IR to stderr {when} these passes")
+    for names, description in _SWITCHES.items():
+        add(*names.split(), action="store_true", help=description)
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    for file in arguments.load:
+def _run(flags: argparse.Namespace) -> None:
+    for file in flags.load:
         plugins.load(file)
-    edited = pipeline.edited_steps(arguments.pipeline or "")
-    if arguments.list_passes:
+    edited = pipeline.edited_steps(flags.pipeline or "")
+    if flags.list_passes:
         from mlc.tools.reference import list_passes
 
         return print(list_passes(edited))
-    passes = pipeline.parse_passes(re.sub(r"^builtin\.module\((.*)\)$", r"\1", arguments.passes))
-    for when in ("before", "after"):
-        names = filter(None, getattr(arguments, f"print_ir_{when}").split(","))
-        setattr(arguments, when, {plugins.passes[name.strip()].name for name in names})
-    if arguments.target is not None:
-        load_target(arguments.target)
-    is_piped = arguments.file == "-"
-    name = "<stdin>" if is_piped else arguments.file
+    passes = parse_passes(re.sub(r"^builtin\.module\((.*)\)$", r"\1", flags.passes))
+    printed_before, printed_after = map(_pass_names, (flags.print_ir_before, flags.print_ir_after))
+    if flags.target is not None:
+        load_target(flags.target)
+    is_piped = flags.file == "-"
+    name = "<stdin>" if is_piped else flags.file
     text = read_text(sys.stdin.fileno() if is_piped else name)
     outputs, unmet = [], []
-    is_annotated = arguments.verify_diagnostics and diagnostics.is_annotated(text)
-    for part in _split(text) if arguments.split_input_file else [text]:
+    is_annotated = flags.verify_diagnostics and diagnostics.is_annotated(text)
+    for part in _split(text) if flags.split_input_file else [text]:
         fault = None
         try:
-            outputs.append(_process(parse_module(part, name), passes, arguments))
+            session = _Session(parse_module(part, name), flags, printed_before, printed_after)
+            outputs.append(session.process(passes))
         except MlcError as error:
-            if not arguments.verify_diagnostics:
+            if not flags.verify_diagnostics:
                 raise
             fault = str(error)
             outputs.append("" if is_annotated else f"{error}\n")
@@ -96,10 +97,14 @@ def _run(arguments: argparse.Namespace) -> None:
         raise InvalidIRError("\n".join(unmet))
     # The file is opened last, so that a failure leaves it as it was.
     output = f"{_SEPARATOR}\n".join(outputs)
-    if arguments.output_file == "-":
+    if flags.output_file == "-":
         sys.stdout.write(output)
     else:
-        Path(arguments.output_file).write_text(output, encoding="utf-8")
+        Path(flags.output_file).write_text(output, encoding="utf-8")
+
+
+def _pass_names(text: str) -> set[str]:
+    return {plugins.passes[name.strip()].name for name in text.split(",") if name}
 
 
 def _split(text: str) -> Iterator[str]:
@@ -110,48 +115,60 @@ def _split(text: str) -> Iterator[str]:
         lines_before += part.count("\n")
 
 
-def _process(module: ModuleOp, passes: list[ModulePass], arguments: argparse.Namespace) -> str:
-    def printed() -> str:
-        generic, locations = arguments.print_op_generic, arguments.print_debuginfo
-        return print_module(module, generic=generic, locations=locations)
+@dataclass
+class _Session:
+    """Takes one module through the passes, and prints what the flags ask for on the way."""
 
-    def dump(when: str, step: ModulePass) -> None:
-        print(f"// -----// IR Dump {when} {step} //----- //\n{printed()}", file=sys.stderr)
+    module: ModuleOp
+    flags: argparse.Namespace
+    printed_before: set[str]
+    printed_after: set[str]
+    output: str = ""
 
-    def lower_to(level: str) -> None:
-        for step in pipeline.steps(module, level):
-            apply(step.transform)
-        pipeline.check_reached(module, level)
+    def process(self, passes: list[ModulePass]) -> str:
+        given = {"target": self.flags.target, "pipeline": self.flags.pipeline}
+        if settings := {name: value for name, value in given.items() if value is not None}:
+            pipeline.configure(self.module, **settings)
+        for step in passes:
+            self.apply(step)
+        emits = self.flags.target and not self.flags.level
+        if until := "host" if emits else self.flags.level:
+            self.lower_to(until)
+        if self.flags.emit_linalg:
+            from mlc.linalg_export import to_linalg
 
-    def apply(step: ModulePass) -> None:
+            return to_linalg(self.module)
+        return self.output + (_sources(self.module) if emits else self.text())
+
+    def lower_to(self, level: str) -> None:
+        for step in pipeline.steps(self.module, level):
+            self.apply(step.transform)
+        pipeline.check_reached(self.module, level)
+
+    def apply(self, step: ModulePass) -> None:
         if isinstance(step, pipeline.NamedPipeline):
-            return lower_to(step.level)
-        if arguments.print_between_passes:
-            output.append(f"// IR before {step.name}:\n{printed()}")
-        if arguments.print_ir_before_all or step.name in arguments.before:
-            dump("Before", step)
-        before = printed() if arguments.print_ir_after_change else None
-        (seconds,) = pipeline.run_passes(module, [step], checked=True)
-        if arguments.time_passes:
+            return self.lower_to(step.level)
+        flags = self.flags
+        if flags.print_between_passes:
+            self.output += f"// IR before {step.name}:\n{self.text()}"
+        if flags.print_ir_before_all or step.name in self.printed_before:
+            self.dump("Before", step)
+        unchanged = self.text() if flags.print_ir_after_change else None
+        (seconds,) = pipeline.run_passes(self.module, [step], checked=True)
+        if flags.time_passes:
             print(f"{step.name}: {seconds:.4f} s", file=sys.stderr)
-        is_all = arguments.print_ir_after_all or (before and not arguments.after)
-        if (is_all or step.name in arguments.after) and before != printed():
-            dump("After", step)
+        is_all = flags.print_ir_after_all or (
+            flags.print_ir_after_change and not self.printed_after
+        )
+        if (is_all or step.name in self.printed_after) and self.text() != unchanged:
+            self.dump("After", step)
 
-    output: list[str] = []
-    given = {name: getattr(arguments, name) for name in ("target", "pipeline")}
-    if settings := {name: value for name, value in given.items() if value is not None}:
-        pipeline.configure(module, **settings)
-    for step in passes:
-        apply(step)
-    emits = arguments.target and not arguments.level
-    if until := LEVELS[-1] if emits else arguments.level:
-        lower_to(until)
-    if arguments.emit_linalg:
-        from mlc.linalg_export import to_linalg
+    def text(self) -> str:
+        generic, locations = self.flags.print_op_generic, self.flags.print_debuginfo
+        return print_module(self.module, generic=generic, locations=locations)
 
-        return to_linalg(module)
-    return "".join([*output, _sources(module) if emits else printed()])
+    def dump(self, when: str, step: ModulePass) -> None:
+        print(f"// -----// IR Dump {when} {step} //----- //\n{self.text()}", file=sys.stderr)
 
 
 def _sources(module: ModuleOp) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -11,8 +11,6 @@ from mlc.dialects import core, expr, kernel
 from mlc.dialects.builder import users
 from mlc.dialects.types import SizeType
 from mlc.tools import progress
-
-T = TypeVar("T")
 
 _COPIED = (core.ConstantOp, core.SizeOp)
 """These go wherever a user of theirs goes."""
@@ -30,11 +28,14 @@ def cut_out(
     function, module, inside = ops[0].parent_op(), ops[0].get_toplevel_object(), set(ops)
     assert isinstance(function, core.FuncOp) and isinstance(module, ModuleOp)
     body = Block(arg_types=[SizeType(expr.symbol(name)) for name in sizes])
-    arguments, weights = [*sizes.values()], [None] * len(sizes)
+    arguments = list(sizes.values())
+    weights: list[str | None] = [None] * len(sizes)
     names = dict[SSAValue, str | None](zip(function.body.args, function.weights))
     twins: dict[SSAValue, SSAValue] = {}
     for op in ops:
-        for operand, value in (pair for pair in zip(op.operands, seen[op]) if pair[0] not in twins):
+        for operand, value in zip(op.operands, seen[op]):
+            if operand in twins:
+                continue
             if isinstance(operand.owner, _COPIED):
                 body.add_op(operand.owner.clone(twins))
                 continue
@@ -42,7 +43,7 @@ def cut_out(
             twins[operand].name_hint = operand.name_hint
             name = names.get(operand) or "@"  # Names with an @ refer to other functions.
             arguments.append(value)
-            weights = [*weights, None if name.startswith("@") else name]
+            weights.append(None if name.startswith("@") else name)
         body.add_op(op.clone(twins))
     results = [twins[x] for op in ops for x in op.results if not inside.issuperset(users(x))]
     body.add_op(core.ReturnOp(results))

@@ -76,6 +76,8 @@ def size_comparisons() -> Iterator[list[Comparison]]:
 
         return method
 
-    methods = {name: watched(getattr(torch.SymInt, name), op) for name, op in _COMPARISONS.items()}
+    methods: Any = {
+        name: watched(getattr(torch.SymInt, name), op) for name, op in _COMPARISONS.items()
+    }
     with patch.multiple(torch.SymInt, **methods):
         yield found

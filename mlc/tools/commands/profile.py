@@ -20,14 +20,14 @@ from mlc.dialects.kernel import kernels_of
 from mlc.errors import KernelError
 from mlc.runtime import timing
 from mlc.runtime.arguments import Signature
-from mlc.tools import progress
-from mlc.tools.models import Model, arguments_of_export, device_named, load_model
+from mlc.tools import inputs, progress
+from mlc.tools.models import Model, device_named, load_model, refuse_flags_for_export
 
 Row = dict[str, Any]
 """A `name` and its `ms` in one call; if known, its `launches`, `bytes`, `flops` and `source`."""
 
 
-def profile_model(flags: Namespace) -> dict[str, Any]:
+def main(flags: Namespace) -> dict[str, Any]:
     if Path(flags.model).is_dir():
         model = mlc.load(flags.model, flags.device and device_named(flags.device))
         rows = _measure_export(model, flags)
@@ -35,13 +35,13 @@ def profile_model(flags: Namespace) -> dict[str, Any]:
         model = load_model(flags)
         rows = measure(model, flags.iterations, flags.trace)
     print(f"On {timing.device_name(model.device)}:")
-    print_table(rows)
+    _print_table(rows)
     if flags.trace:
         print(f"Wrote {flags.trace}; open it at https://ui.perfetto.dev")
     return {"device": timing.device_name(model.device), "ops": rows}
 
 
-def print_table(rows: Sequence[Row]) -> None:
+def _print_table(rows: Sequence[Row]) -> None:
     total = sum(row["ms"] for row in rows)
     print(f"{'ms':>10} {'share':>6} {'launches':>8} {'GB/s':>8} {'TFLOP/s':>8}  name")
     for row in sorted(rows, key=lambda row: -row["ms"]):
@@ -82,7 +82,8 @@ def measure(model: Model, iterations: int | None = None, trace: Path | None = No
 
 def _measure_export(model: Any, flags: Namespace) -> list[Row]:
     """The library times each launch by itself, so its trace has them end to end."""
-    arguments = arguments_of_export(flags, model.manifest, model.device)
+    refuse_flags_for_export(flags)
+    arguments = inputs.for_export(flags, model.manifest, model.device)
     progress.doing("timing")
     rows: dict[str, Row] = {}
     events, now = [], 0.0
@@ -112,7 +113,8 @@ def _timed(
     cached = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 1
     # No model inverts 16-bit integers, so the flush's name also marks where an iteration ends.
     flush = torch.empty(2 * cached, dtype=torch.int16, device=device).bitwise_not_
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    with profile(activities=activities) as profiler:
         flush()
         for _ in progress.counted("timing iteration", range(iterations)):
             call()

@@ -1,4 +1,4 @@
-"""What `mlc cache` does. It needs no PyTorch."""
+"""`mlc cache`: shows or clears the disk cache. It needs no PyTorch."""
 
 from argparse import Namespace
 from collections import Counter
@@ -6,8 +6,8 @@ from collections import Counter
 from mlc.runtime import caching
 
 
-def cache(arguments: Namespace) -> None:
-    if arguments.clear:
+def main(flags: Namespace) -> None:
+    if flags.clear:
         caching.trim(0, spared_seconds=0)
     entries = caching.entries()
     counts, sizes = Counter[str](), Counter[str]()

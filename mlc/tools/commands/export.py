@@ -1,4 +1,4 @@
-"""`mlc export`."""
+"""`mlc export`: writes a standalone library, and describes its interface."""
 
 import json
 from argparse import Namespace
@@ -9,7 +9,7 @@ from mlc.tools import progress
 from mlc.tools.models import kind_of, load_model
 
 
-def export_model(flags: Namespace) -> None:
+def main(flags: Namespace) -> None:
     flags.strict = True
     # A .mlir file gets its weights along with its arguments.
     program = load_model(flags, runs=kind_of(flags.model) == ".mlir").program

@@ -1,12 +1,11 @@
 """`mlc explain`: one page that follows a model from its source lines to its kernels."""
 
-import copy
 import linecache
 import math
 import re
 from argparse import Namespace
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from io import StringIO
 from pathlib import Path
@@ -14,30 +13,35 @@ from typing import Any, NamedTuple
 
 import jinja2
 import torch
-from xdsl.dialects.builtin import FileLineColLoc, LocationAttr, ModuleOp
+from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.ir import Operation
 from xdsl.printer import Printer
 
 from mlc import compilation, pipeline
 from mlc.dialects import core, host, work
-from mlc.dialects.builder import users
 from mlc.dialects.functions import repeated_ops
-from mlc.dialects.kernel import Invocation, Kernel, Store, kernels_of
+from mlc.dialects.kernel import Invocation, Kernel, kernels_of
 from mlc.dialects.levels import LEVELS, level_of
 from mlc.dialects.literals import format_literal
+from mlc.dialects.op import Op
 from mlc.runtime import timing
 from mlc.runtime.arguments import Signature
 from mlc.targets import python_host
 from mlc.targets.emission import emit_files
-from mlc.tools import profiling, progress
+from mlc.tools import progress
+from mlc.tools.commands import profile
 from mlc.tools.models import load_model, refuse_to_overwrite
-from mlc.transforms.fusion import Decision, Fuse
+from mlc.tools.provenance import Origins, Provenance
+from mlc.transforms.fusion import Fuse
 
-Origins = set[int]
-"""Numbers of ops in the module as given. Two things on the page are linked if they share one."""
 _Refusals = dict[tuple[str, ...], list[Origins]]
 """Each place where two neighbours stay apart, by their names and lines and the reason."""
 _CONTEXT_LINES = 3
+_TOKENS = re.compile(
+    r"""("[^"]*"|'[^']*'|(?:\# |//\s).*)|((?<![%\w])(?:mlc|graph|fused|tiled|host|tl)\.\w+|@\w+)"""
+    r"|\b((?:b?f|[iu])(?:1|8|16|32|64)\b(?:\[[^\]]*\])?)"
+)
+"""Its groups are strings and comments, names of ops and kernels, and types."""
 
 
 class Section(NamedTuple):
@@ -46,53 +50,11 @@ class Section(NamedTuple):
     lines: list[tuple[int, str, Origins]]
 
 
-class Provenance:
-    """Each op gets a location object of its own, which passes hand on to what they make of it."""
-
-    def __init__(self, module: ModuleOp) -> None:
-        self._origins: dict[int, tuple[LocationAttr, Origins]] = {}
-        for number, op in enumerate(module.walk()):
-            self._set(op, {number})
-
-    def _set(self, op: Operation, origins: Origins) -> None:
-        op.location = copy.copy(op.location)
-        self._origins[id(op.location)] = op.location, origins
-
-    def of(self, ops: Iterable[Any]) -> Origins:
-        return {n for op in ops for n in self._origins.get(id(op.location), (None, ()))[1]}
-
-    def follow(self, module: ModuleOp, decisions: Sequence[Decision]) -> None:
-        """A call stands for its whole body, and an op of a kernel for that op in every call."""
-        kernels, merged = kernels_of(module), defaultdict[Operation, Origins](set)
-        for call, body, _ in decisions:
-            if isinstance(call, Invocation):
-                for kept, own in zip(kernels[call.callee].walk(), body.walk()):
-                    # A store may have the location of the later op that it lays the value out for.
-                    origins = self.of([own.operands[1].owner if isinstance(own, Store) else own])
-                    merged[kept] |= origins
-                    merged[call] |= origins
-        for op, origins in merged.items():
-            self._set(op, origins)
-
-    def absorb(self, given: ModuleOp, lowered: ModuleOp) -> None:
-        """An op of which nothing is left, such as a view, has become a part of its users."""
-        left = self.of(lowered.walk())
-        for op in given.walk(reverse=True):
-            if left.isdisjoint(self.of([op])):
-                self._set(op, self.of([op, *(user for x in op.results for user in users(x))]))
-
-    def kernels(self, module: ModuleOp) -> dict[str, Origins]:
-        found = {name: self.of(kernel.walk()) for name, kernel in kernels_of(module).items()}
-        for op in module.walk():
-            if isinstance(op, Invocation):
-                found[op.callee] |= self.of([op])
-        return found
-
-
-def explain_model(flags: Namespace) -> None:
+def main(flags: Namespace) -> None:
     model = load_model(flags, runs=_can_time(timing.default_device()))
     refuse_to_overwrite(model, flags, flags.output)
-    provenance = Provenance(given := model.program.module)
+    given = model.program.module
+    provenance = Provenance(given)
     module, panes = given.clone(), dict[str, list[Section]]()
     unfused: _Refusals = {}
     for level in LEVELS[LEVELS.index(level_of(module)) + 1 :]:
@@ -106,12 +68,13 @@ def explain_model(flags: Namespace) -> None:
     panes = {
         "source": _source(given, provenance),
         level_of(given): _listing(given, provenance),
-    } | panes
+        **panes,
+    }
     origins = provenance.kernels(module)
     panes["emitted"] = _emitted(emit_files(module), origins)
     timed, roofs, sizes = [], None, core.Sizes(module)
     if _can_time(model.device):
-        timed = profiling.measure(replace(model, program=replace(model.program, module=module)))
+        timed = profile.measure(replace(model, program=replace(model.program, module=module)))
         roofs = timing.roofs(model.device)
         sizes.hints |= dict(Signature(module).sizes(model.flat_arguments()))
     ops = repeated_ops(module)
@@ -136,15 +99,13 @@ def explain_model(flags: Namespace) -> None:
     print(f"{report}\nWrote {flags.output}")
 
 
-_TOKENS = re.compile(
-    r"""("[^"]*"|'[^']*'|(?:\# |//\s).*)|((?<![%\w])(?:mlc|graph|fused|tiled|host|tl)\.\w+|@\w+)"""
-    r"|\b((?:b?f|[iu])(?:1|8|16|32|64)\b(?:\[[^\]]*\])?)"
-)
-"""Its groups are strings and comments, names of ops and kernels, and types."""
-
-
 def _can_time(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _name(op: Op) -> str:
+    """Of the kernel or the operator that it calls."""
+    return op.literals.get("callee") or op.literals["operator"]
 
 
 def _line(op: Operation) -> str:
@@ -158,13 +119,11 @@ def _fuse(module: ModuleOp, provenance: Provenance) -> _Refusals:
         if type(transform) is not Fuse:
             pipeline.run_passes(module, [transform])
             continue
-        provenance.follow(module, decisions := transform.decide(module))
+        decisions = transform.decide(module)
+        provenance.follow(module, decisions)
         for second, _, refusals in decisions:
             for first, reason in refusals.items():
-                pair = [
-                    op.literals.get("callee") or op.literals["operator"] for op in (first, second)
-                ]
-                key = (pair[0], _line(first), pair[1], _line(second), reason)
+                key = (_name(first), _line(first), _name(second), _line(second), reason)
                 rows[key].append(provenance.of([first, second]))
     return rows
 
@@ -217,7 +176,7 @@ def _kernels(
     ops: Sequence[Operation],
     sizes: core.Sizes,
     origins: dict[str, Origins],
-    timed: list[profiling.Row],
+    timed: list[profile.Row],
 ) -> list[dict[str, Any]]:
     launches = Counter(op.callee for op in ops if isinstance(op, Invocation))
     times = {row["name"]: row["ms"] / row["launches"] for row in timed}

@@ -21,7 +21,7 @@ mlc.func @main(%x: f32[8]) {{
 }}"""
 
 
-def doctor(flags: Namespace) -> None:
+def main(flags: Namespace) -> None:
     device, works = timing.default_device(), set[str]()
     _say("Python", platform.python_version())
     for package in _PACKAGES:

@@ -1,0 +1,1 @@
+"""A module for each command of `mlc`. Its `main` takes the flags, and may return figures."""
