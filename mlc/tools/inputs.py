@@ -26,9 +26,8 @@ def with_supplied(
     examples: tuple[Any, ...], flags: Namespace, device: torch.device, origin: str | None
 ) -> tuple[Any, ...]:
     """`examples` on the device, with the tensors among them replaced by those of `--input`."""
-    leaves, structure = tree_flatten(
-        tree_map_only(Tensor, lambda t: t.detach().to(device), examples)
-    )
+    on_device = tree_map_only(Tensor, lambda t: t.detach().to(device), examples)
+    leaves, structure = tree_flatten(on_device)
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     given = tensor_files.read_arguments(flags.input or (), len(positions), device)
     for number, tensor in given.items():

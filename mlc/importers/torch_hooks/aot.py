@@ -24,15 +24,12 @@ _STAGES = "torch._functorch._aot_autograd.graph_compile"
 @contextmanager
 def attention_kept_whole() -> Iterator[None]:
     """While this is active, tracing records attention as operators of our own."""
-    before = dict(SDPA.py_kernels)
-    for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-        SDPA.py_kernels[key] = traced_attention
-    SDPA._dispatch_cache.clear()
+    keys = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
     try:
-        yield
+        with patch.dict(SDPA.py_kernels, dict.fromkeys(keys, traced_attention)):
+            SDPA._dispatch_cache.clear()
+            yield
     finally:
-        SDPA.py_kernels.clear()
-        SDPA.py_kernels.update(before)
         SDPA._dispatch_cache.clear()
 
 
