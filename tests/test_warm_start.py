@@ -242,7 +242,7 @@ def test_the_fingerprint_covers_every_kind_of_file_and_the_tools(tmp_path, monke
     monkeypatch.setattr(compilation, "__file__", str(tmp_path / "mlc/compilation.py"))
     fingerprint = compilation.fingerprint.__wrapped__
     found = {fingerprint(), compilation.fingerprint()}
-    for pattern in ("decompositions.py", "*.cuh", "*.j2"):
+    for pattern in ("resampling.py", "*.cuh", "*.j2"):
         with next(tmp_path.rglob(pattern)).open("a") as file:
             file.write("\n")
         found.add(fingerprint())
