@@ -137,6 +137,7 @@ class Trial:
                 if strides(ours[0]) != strides(eager[0]) and self.is_traced_wrongly(resized):
                     self.counts["with strides that PyTorch's tracing gets wrong"] = 1
                     ours, eager = (([x.contiguous() for x in y[0]], []) for y in (ours, eager))
+                eager = [*map(without_overflow, ours[0], eager[0], exact[0])], eager[1]
                 assert_same_but_for_rounding(ours[0], eager[0])
                 assert ours[1] == eager[1], f"views of arguments: {ours[1]}, not {eager[1]}"
                 rounds.append([ours[0], eager[0], exact[0]])
@@ -195,6 +196,14 @@ def weighted(program, run):
         return tree_leaves(run(*arguments[:count]))
 
     return call if config_of(program.module).freeze else run
+
+
+def without_overflow(ours, eager, exact):
+    """Eager's fp16 sums can overflow on the way to a finite result, and mlc's need not."""
+    if eager.dtype != torch.float16 or ours.shape != eager.shape:
+        return eager
+    overflowed = eager.isinf() & ours.isfinite() & exact.half().isfinite()
+    return eager.clone().copy_(exact.where(overflowed, eager)) if overflowed.any() else eager
 
 
 def strides(tensors):
