@@ -31,6 +31,10 @@ class Builder:
             self.place.parent.insert_op_before(op, self.place)
         return op
 
+    def like(self, op: Op, operands: Sequence[SSAValue], result: TensorType) -> SSAValue:
+        """An op of the same kind and with the same properties as `op`."""
+        return self.add(type(op)(operands, result, **op.literals)).result
+
     def constant(self, value: float, dtype: DType, shape: Shape = ()) -> SSAValue:
         number = float(value) if dtype.is_float else dtype.convert(value)
         return self.add(core.ConstantOp((), tensor(dtype, shape), value=number)).result
@@ -101,6 +105,12 @@ class Builder:
         op = graph.PadOp([value], tensor(dtype, shape), index=index, fill=dtype.convert(fill))
         return self.add(op).result
 
+    def concat(self, parts: Sequence[SSAValue], dim: int) -> SSAValue:
+        first = type_of(parts[0])
+        total = sum(type_of(part).shape[dim] for part in parts)
+        result = tensor(first.dtype, (*first.shape[:dim], total, *first.shape[dim + 1 :]))
+        return self.add(graph.ConcatOp(parts, result, dim=dim)).result
+
     def reduce(
         self, kind: str, value: SSAValue, dims: Sequence[int], dtype: DType | None = None
     ) -> SSAValue:
@@ -119,9 +129,21 @@ class Builder:
 
     def materialize(self, value: SSAValue, strides: Shape | None = None) -> SSAValue:
         source = type_of(value)
-        return self.add(
-            graph.MaterializeOp([value], tensor(source.dtype, source.shape, strides))
-        ).result
+        result = tensor(source.dtype, source.shape, strides)
+        return self.add(graph.MaterializeOp([value], result)).result
+
+
+def add_argument_like(block: Block, old: SSAValue) -> SSAValue:
+    """A new last argument of the block, with the type and the name of `old`."""
+    new = block.insert_arg(old.type, len(block.args))
+    new.name_hint = old.name_hint
+    return new
+
+
+def block_like(arguments: Sequence[SSAValue]) -> tuple[Block, dict[SSAValue, SSAValue]]:
+    """An empty block that takes arguments like these, and its own for each of them."""
+    block = Block()
+    return block, {old: add_argument_like(block, old) for old in arguments}
 
 
 def replace(op: Operation, *values: SSAValue) -> None:

@@ -180,6 +180,10 @@ class WithinOp(Op):
         require(self.type.dtype is DType.i1, "gives i1")
 
 
+GENERATED = (ConstantOp, IndexOp, WithinOp)
+"""The ops that make a tensor from no operands."""
+
+
 class MapOp(Op):
     """Applies a scalar function to each element. Operands broadcast as in NumPy."""
 
@@ -287,6 +291,10 @@ def require_broadcast(operands: Sequence[SSAValue], shape: Shape) -> None:
     for operand in operands:
         fits = indexing.broadcast_shapes([type_of(operand).shape, shape]) == shape
         require(fits, f"{operand.type} does not broadcast to {format_literal(shape)}")
+
+
+def constant_of(value: SSAValue) -> float | None:
+    return value.owner.exact if isinstance(value.owner, ConstantOp) else None
 
 
 def ops_of(block: Block) -> Iterator[Op]:

@@ -47,8 +47,10 @@ def init_function(module: ModuleOp) -> core.FuncOp | None:
 
 def entry_function(module: ModuleOp) -> core.FuncOp:
     """The one that a call of the program runs."""
-    found = (function_named(module, name) for name in (MAIN, FORWARD, BACKWARD))
-    return next(filter(None, found), None) or core.main_function(module)
+    for name in (MAIN, FORWARD, BACKWARD):
+        if function := function_named(module, name):
+            return function
+    raise InvalidIRError(f"the module has no function called @{MAIN}")
 
 
 def repeated_functions(module: ModuleOp) -> list[core.FuncOp]:
@@ -120,7 +122,8 @@ def runs_of(function: core.FuncOp) -> list[list[Op]]:
     may_split = False
     for op in ops:
         splits = may_split and isinstance(op, host.AllocOp) and not live
-        if splits or not runs or core.ExternOp in (type(op), type(runs[-1][-1])):
+        follows_extern = bool(runs) and isinstance(runs[-1][-1], core.ExternOp)
+        if not runs or splits or follows_extern or isinstance(op, core.ExternOp):
             runs.append([])
             may_split = False
         runs[-1].append(op)

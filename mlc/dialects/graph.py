@@ -10,12 +10,12 @@ from typing import ClassVar
 from xdsl.ir import BlockArgument, Dialect, SSAValue
 
 from mlc.dialects import expr, indexing, scalar
-from mlc.dialects.core import ReturnOp, ops_of, require_broadcast, require_castable
+from mlc.dialects.core import MapOp, ReturnOp, ops_of, require_broadcast, require_castable
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.literals import Record
 from mlc.dialects.op import Op, Property, require
-from mlc.dialects.patches import Patches
+from mlc.dialects.patches import Patches, window_count
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.errors import unknown_name
 
@@ -49,10 +49,9 @@ class IndexedOp(Op):
             # Limits are exact only for a static, linear index.
             if isinstance(size, int) and indexing.as_strides(position, shape):
                 low, high = expr.limits(position)
-                outside = (
-                    isinstance(low, int) and isinstance(high, int) and (low < 0 or high >= size)
-                )
-                require(not outside, f"the index {position} leaves a dimension of size {size}")
+                if isinstance(low, int) and isinstance(high, int):
+                    is_inside = low >= 0 and high < size
+                    require(is_inside, f"the index {position} leaves a dimension of size {size}")
 
 
 class ViewOp(IndexedOp):
@@ -126,12 +125,15 @@ class ConcatOp(Op):
         shape, dim = self.type.shape, self.dim
         require(0 <= dim < len(shape), f"has no dimension {dim}")
         for part in map(type_of, self.operands):
-            others = [(s[:dim], s[dim + 1 :], len(s)) for s in (part.shape, shape)]
-            require(
-                others[0] == others[1] and part.dtype is self.type.dtype, f"{part} does not fit"
-            )
+            others = (part.shape[:dim], part.shape[dim + 1 :])
+            fits = len(part.shape) == len(shape) and others == (shape[:dim], shape[dim + 1 :])
+            require(fits and part.dtype is self.type.dtype, f"{part} does not fit")
         total = sum(type_of(part).shape[dim] for part in self.operands)
         require(self.operands and total == shape[dim], f"the parts add up to {total}")
+
+
+INLINABLE = (MapOp, PadOp, GatherOp, ConcatOp)
+"""The ops, besides views, whose elements a user can compute in place of loading them."""
 
 
 class Reduction(Op):
@@ -238,8 +240,8 @@ class ConvolutionOp(Op):
         require(image.shape[1] == weight.shape[1] * self.groups, "the channels differ")
         left_over = weight.shape[0] % self.groups
         require(left_over == 0 or expr.symbols(left_over), "the groups must divide the filters")
-        sizes = zip(image.shape[2:], weight.shape[2:], self.stride, self.padding, self.dilation)
-        spatial = [(size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in sizes]
+        steps = (self.stride, self.padding, self.dilation)
+        spatial = map(window_count, image.shape[2:], weight.shape[2:], *steps)
         shape = [image.shape[0], weight.shape[0], *spatial]
         for given, wanted in zip(self.type.shape, shape):
             require(given == wanted or expr.symbols(wanted), f"the result's shape must be {shape}")

@@ -52,7 +52,8 @@ def _broadcast_shapes(*shapes: Shape) -> Shape | None:
     result: Shape = ()
     for shape in shapes:
         rank = max(len(result), len(shape))
-        pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape))))
+        first, second = ((1,) * (rank - len(sizes)) + sizes for sizes in (result, shape))
+        pairs = list(zip(first, second))
         if any(a != b and 1 not in (a, b) for a, b in pairs):
             return None
         result = tuple(b if a == 1 else a for a, b in pairs)
@@ -88,6 +89,11 @@ def unflatten(position: Size, shape: Shape, order: tuple[int, ...] | None = None
 @lru_cache(maxsize=4096)
 def reshape(source: Shape, result: Shape) -> Index:
     return unflatten(flatten(identity(result), result), source)
+
+
+def keeps_order(index: Index, source: Shape, result: Shape) -> bool:
+    """Whether a view with this index goes through the source's elements as a reshape does."""
+    return flatten(index, source) == flatten(identity(result), result)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -20,7 +20,7 @@ from mlc.dialects import expr, graph
 from mlc.dialects.core import StridedOp, ops_of
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound
-from mlc.dialects.literals import Record, expressions, format_literal, parse_literal
+from mlc.dialects.literals import Record, format_literal, parse_literal, symbols_in
 from mlc.dialects.op import Op, Property, parse_arguments, print_arguments, print_body, require
 from mlc.dialects.types import DType, tensor, type_of
 
@@ -68,9 +68,9 @@ class Kernel(Op):
         names: set[str] = set()
         for op in self.walk():
             assert isinstance(op, Op)
-            types = [type_of(result) for result in op.results]
-            held = (*op.literals.values(), *(t.shape + t.strides for t in types))
-            names.update(name for found in expressions(held) for name in found.names)
+            names |= op.symbols_used
+            for kind in map(type_of, op.results):
+                names |= symbols_in(kind.shape + kind.strides)
         return sorted(name for name in names if name.startswith("s"))
 
     def check(self) -> None:
@@ -84,10 +84,9 @@ class Kernel(Op):
 
     def check_domain(self) -> None:
         names = [str(name) for name, _ in self.domain]
-        batch = [f"b{dim}" for dim in range(len(names) - 2)]
-        require(names == [*batch, "m", "n"], "the domain must be [b0 < ..., m < ..., n < ...]")
-        used = (found.names for found in expressions(tuple(self.extents.values())))
-        require(all(map(set(names).isdisjoint, used)), "an extent cannot depend on an index")
+        require(names == index_names(len(names)), "the domain must be [b0 < ..., m < ..., n < ...]")
+        used = symbols_in(tuple(self.extents.values()))
+        require(used.isdisjoint(names), "an extent cannot depend on an index")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" @{self.symbol}")
@@ -203,8 +202,9 @@ class Matmul(graph.Product):
 
     def check(self) -> None:
         kernel, a = kernel_of(self), type_of(windows(self.operands)[0])
-        counts = (0, len(self.results) * self.rounds) if self.rights else ()
-        is_complete = len(self.rights) == len(self.results) and len(self.copies) in counts
+        is_complete = 0 < len(self.rights) == len(self.results)
+        if is_complete and self.copies:
+            is_complete = self.rounds and len(self.copies) == len(self.rights)
         require(is_complete, "gives one result per right operand")
         extents, rights = tuple(kernel.extents.values()), [*map(type_of, self.rights)]
         if self.rounds:
@@ -228,8 +228,8 @@ class Attention(graph.Attention):
     def check(self) -> None:
         super().check()
         _check_key_loop(self, type_of(self.operands[2]).shape[-1])
-        literals = tuple(x for op in self.steps_for(self.skipped) for x in op.literals.values())
-        require(all("k" not in x.names for x in expressions(literals)), "a count cannot use k")
+        for op in self.steps_for(self.skipped):
+            require("k" not in op.symbols_used, "a count cannot use k")
 
     def steps_for(self, values: Sequence[SSAValue]) -> list[Op]:
         return needed_ops(self.steps, values)
@@ -274,6 +274,16 @@ def windows(operands: Sequence[SSAValue]) -> Sequence[SSAValue]:
         is_direct = isinstance(operand.owner.operands[0], BlockArgument)  # pyright: ignore
         require(is_direct, "an operand's mlc.strided must be of a buffer")
     return operands
+
+
+def index_names(rank: int) -> list[str]:
+    return [*(f"b{dim}" for dim in range(rank - 2)), "m", "n"]
+
+
+def domain_of(*extents: Size) -> tuple[Bound, ...]:
+    """`[b0 < ..., m < ..., n < ...]`."""
+    names = index_names(len(extents))
+    return tuple(Bound(expr.symbol(name), extent) for name, extent in zip(names, extents))
 
 
 def kernel_of(op: Op) -> Kernel:

@@ -66,6 +66,11 @@ def expressions(value: object) -> Iterator[Expr]:
             yield from expressions(item)
 
 
+def symbols_in(value: object) -> set[str]:
+    """The names of the sizes and indices inside a literal."""
+    return {name for found in expressions(value) for name in found.names}
+
+
 def substituted(value: Any, values: Mapping[str, Size]) -> Any:
     """The literal with symbols replaced in every expression."""
     if isinstance(value, tuple):

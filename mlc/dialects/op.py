@@ -14,7 +14,15 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from mlc.dialects.literals import LiteralAttr, format_literal, freeze, parse_literal
+from mlc.dialects.expr import Size
+from mlc.dialects.literals import (
+    LiteralAttr,
+    format_literal,
+    freeze,
+    parse_literal,
+    substituted,
+    symbols_in,
+)
 from mlc.dialects.types import TensorType, parse_type, type_of
 from mlc.errors import unknown_name
 
@@ -119,6 +127,15 @@ class Op(Operation, metaclass=_PlainInstances):
         given: Any = self.properties
         return {name: given[name].data for name in self._declared if name in given}
 
+    def literals_at(self, position: Mapping[str, Size]) -> dict[str, Any]:
+        """As `literals`, with the indices that `position` names replaced."""
+        return {name: substituted(value, position) for name, value in self.literals.items()}
+
+    @property
+    def symbols_used(self) -> set[str]:
+        """The names of the sizes and indices in its properties."""
+        return symbols_in(tuple(self.literals.values()))
+
     @property
     def literals_text(self) -> frozenset[tuple[str, str]]:
         """The properties, to compare and to hash."""
@@ -154,8 +171,9 @@ class Op(Operation, metaclass=_PlainInstances):
 
     def print(self, printer: Printer) -> None:
         operands = iter(self.operands)
-        if self._pieces != ["%*"] or self.operands:
-            printer.print_string(" " if self._pieces else "")
+        is_bare = not self._pieces or (self._pieces == ["%*"] and not self.operands)
+        if not is_bare:
+            printer.print_string(" ")
         for piece in self._pieces:
             if piece == "%":
                 printer.print_ssa_value(next(operands))
@@ -225,7 +243,8 @@ class Op(Operation, metaclass=_PlainInstances):
     def parse_trailing(cls, parser: Parser) -> dict[str, Any]:
         properties: dict[str, Any] = {}
         while name := parser.parse_optional_keyword_in(cls._trailing):
-            properties[name] = cls._declared[name].default is False or parse_literal(parser)
+            is_flag = cls._declared[name].default is False
+            properties[name] = True if is_flag else parse_literal(parser)
         word = parser._current_token.text  # pyright: ignore[reportPrivateUsage]
         if word.isidentifier() and word != "loc":  # The next op's name would hold a dot.
             parser.raise_error(unknown_name(f"property of {cls.name}", word, cls._trailing))

@@ -9,6 +9,11 @@ from mlc.dialects.literals import Record
 from mlc.dialects.op import require
 
 
+def window_count(size: Size, taps: Size, stride: int, padding: int, dilation: int) -> Size:
+    """How many positions a filter takes along one dimension of an image."""
+    return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+
+
 class Patches(NamedTuple):
     """Each entry is `(down, across)`.
 
@@ -26,7 +31,8 @@ class Patches(NamedTuple):
         require(set(record) == set(cls._fields), f"patches must have {', '.join(cls._fields)}")
         for name, pair in record.items():
             is_pair = type(pair) is tuple and [type(n) for n in pair] == [int, int]
-            require(is_pair and min(pair) >= (name != "padding"), f"{name} must be two sizes")
+            least = 0 if name == "padding" else 1
+            require(is_pair and min(pair) >= least, f"{name} must be two sizes")
         return cls(**record)
 
     @property
@@ -39,7 +45,8 @@ class Patches(NamedTuple):
 
     def pixels(self, image: Shape) -> Shape:
         """`[N, P, Q]`, the positions of the filter."""
-        return image[0], self._count(image[1], 0), self._count(image[2], 1)
+        steps = (self.stride, self.padding, self.dilation)
+        return image[0], *map(window_count, image[1:3], self.filter, *steps)
 
     def rows(self, image: Shape) -> Size:
         return expr.product(self.pixels(image))
@@ -47,6 +54,3 @@ class Patches(NamedTuple):
     def source(self, axis: int, pixel: Size, tap: Size) -> Size:
         """The image's row (`axis` 0) or column that a tap reads. It may lie in the padding."""
         return pixel * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis]
-
-    def _count(self, size: Size, axis: int) -> Size:
-        return (size + 2 * self.padding[axis] - self.reach(axis) - 1) // self.stride[axis] + 1

@@ -22,26 +22,34 @@ class SizeSource(NamedTuple):
 
 def size_sources(function: FuncOp) -> list[SizeSource]:
     """A source for each symbol in the signature. A formula may use the symbols before it."""
-    places: list[tuple[int, str, int, Size]] = []
+    sizes: list[tuple[int, str, int, Size]] = []
+    strides: list[tuple[int, str, int, Size]] = []
     for number, argument in enumerate(function.body.args):
         if isinstance(argument.type, SizeType):
-            places.append((number, "value", 0, argument.type.data))
+            sizes.append((number, "value", 0, argument.type.data))
         else:
             tensor = type_of(argument)
-            places += [(number, "size", dim, size) for dim, size in enumerate(tensor.shape)]
-            places += [(number, "stride", dim, size) for dim, size in enumerate(tensor.strides)]
-    places = sorted((p for p in places if expr.symbols(p[3])), key=lambda p: p[1] == "stride")
-    wanted = {name for place in places for name in expr.symbols(place[3])}
+            sizes += [(number, "size", dim, size) for dim, size in enumerate(tensor.shape)]
+            strides += [(number, "stride", dim, step) for dim, step in enumerate(tensor.strides)]
+    places = [place for place in sizes + strides if expr.symbols(place[-1])]
+    wanted = {name for *_, size in places for name in expr.symbols(size)}
     found: dict[str, SizeSource] = {}
-    for _ in wanted:
+    for _ in wanted:  # A symbol that one round finds may let the next find another.
         for number, part, dim, size in places:
             unknown = expr.symbols(size) - found.keys()
-            parts = expr.split_linear(size, unknown) if len(unknown) == 1 else None
-            if parts and len(parts[0]) == 1:
-                ((atom, scale),), rest = parts[0].items(), parts[1]
-                if atom.kind == "symbol" and isinstance(scale, int):
-                    formula = (expr.symbol("given") - rest) * (scale // abs(scale)) // abs(scale)
-                    found[atom.text] = SizeSource(atom.text, number, part, dim, formula)
+            if len(unknown) == 1 and (formula := _solved(size, *unknown)) is not None:
+                (name,) = unknown
+                found[name] = SizeSource(name, number, part, dim, formula)
     if missing := sorted(wanted - found.keys()):
         raise UnsupportedError(f"the size {missing[0]} cannot be worked out from the arguments")
     return list(found.values())
+
+
+def _solved(size: Size, name: str) -> Size | None:
+    """Solves `given = size` for the symbol, if `size` is a multiple of it plus a rest."""
+    weights, rest = expr.split_linear(size, [name]) or ({}, 0)
+    match list(weights.items()):
+        case [(atom, int(scale))] if atom.kind == "symbol":
+            difference = expr.symbol("given") - rest
+            return (difference if scale > 0 else -difference) // abs(scale)
+    return None

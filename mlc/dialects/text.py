@@ -31,6 +31,8 @@ DIALECTS = (MLC, GRAPH, FUSED, TILED, HOST)
 MOST_CHARACTERS = 256 << 20
 MOST_NESTING = 64
 _LONGEST_EXCERPT = 2000
+_BRACKETS = re.compile(r'//.*|"(?:[^"\\\n]++|\\.)*+"?|(?P<opens>[(\[{])|(?P<closes>[)\]}])')
+"""It matches comments and strings too, to pass over the brackets in them."""
 _CLEARER = {
     "Could not parse entire input!": "expected an op",
     " in block definition": "expected an op or '}'",
@@ -75,29 +77,40 @@ def parse_module(text: str, name: str = "<string>") -> ModuleOp:
         raise InvalidIRError(f"{name}: the text is longer than {MOST_CHARACTERS >> 20} MiB")
     try:
         _check_nesting(text, name)
-        dialects = (found[1] for found in re.finditer(r"//.*|\b(mlc|func|util)\.func\b", text))
-        if next(filter(None, dialects), "mlc") != "mlc":
+        if _is_upstream(text):
             from mlc.dialects.upstream.reading import read_upstream  # It is slow to import.
 
             return read_upstream(text, name)
         parser = PlacingParser(make_context(), text, name)
         module = parser.parse_module()
     except ParseError as error:
-        location, _, excerpt = error.span.print_with_context().partition("\n")
-        cause = _CLEARER.get(error.msg, error.msg)
-        if stray := re.fullmatch("Unexpected character: (.)", cause):  # It may be invisible.
-            cause = f"unexpected character U+{ord(stray[1]):04X} {unicodedata.name(stray[1], '')}"
-        is_legible = len(excerpt) < _LONGEST_EXCERPT and "".join(excerpt.split()).isprintable()
-        excerpt = excerpt * is_legible
-        raise InvalidIRError(f"{location}: {cause}\n{excerpt}".rstrip()) from None
+        raise InvalidIRError(_explained(error)) from None
     verify(module, lambda op: str(parser.spans[op].get_location()))
     return module
 
 
+def _is_upstream(text: str) -> bool:
+    """The first function that is not in a comment decides."""
+    for found in re.finditer(r"//.*|\b(?P<dialect>mlc|func|util)\.func\b", text):
+        if found["dialect"]:
+            return found["dialect"] != "mlc"
+    return False
+
+
+def _explained(error: ParseError) -> str:
+    location, _, excerpt = error.span.print_with_context().partition("\n")
+    cause = _CLEARER.get(error.msg, error.msg)
+    if stray := re.fullmatch("Unexpected character: (.)", cause):  # It may be invisible.
+        cause = f"unexpected character U+{ord(stray[1]):04X} {unicodedata.name(stray[1], '')}"
+    is_legible = len(excerpt) < _LONGEST_EXCERPT and "".join(excerpt.split()).isprintable()
+    return f"{location}: {cause}\n{excerpt if is_legible else ''}".rstrip()
+
+
 def _check_nesting(text: str, name: str) -> None:
     depth = 0
-    for found in re.finditer(r'//.*|"(?:[^"\\\n]++|\\.)*+"?|([(\[{])|([)\]}])', text):
-        depth += (0, 1, -1)[found.lastindex or 0]
+    for found in _BRACKETS.finditer(text):
+        if found.lastgroup:
+            depth += 1 if found.lastgroup == "opens" else -1
         if depth > MOST_NESTING:
             span = Span(found.start(), found.end(), Input(text, name))
             raise ParseError(span, f"brackets are nested more than {MOST_NESTING} deep")

@@ -156,11 +156,8 @@ def check_tile(op: kernel.Kernel) -> None:
     names = "mnk" if isinstance(op.anchor, kernel.Matmul | graph.KeyLoop) else "mn"
     match op.schedule:
         case {"tile": {**tile}} if sorted(tile, key=str) == sorted(names):
-            counts = (
-                *tile.values(),
-                cluster_size(op),
-                *(op.schedule.get(n, 1) for n in ("blocks", "split")),
-            )
+            others = (op.schedule.get(name, 1) for name in ("cluster", "blocks", "split"))
+            counts = (*tile.values(), *others)
             require(all(type(n) is int and n > 0 for n in counts), "needs positive tile sizes")
             has_whole_runs = tile["n"] % kernel.RUN == 0 or not op.reduces_runs
             require(has_whole_runs, f"needs a tile.n that is a multiple of {kernel.RUN}")

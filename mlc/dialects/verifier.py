@@ -9,36 +9,30 @@ from xdsl.utils.exceptions import VerifyException
 from mlc import plugins
 from mlc.dialects import core, fused, graph, host, kernel, tiled
 from mlc.dialects.indexing import dim_names
-from mlc.dialects.literals import expressions
+from mlc.dialects.literals import symbols_in
 from mlc.dialects.op import Op, require
 from mlc.dialects.types import SizeType, TensorType, type_of
 from mlc.errors import InvalidIRError
 
 MOST_DIMENSIONS = 64
 _SCALAR = (core.ConstantOp, core.MapOp)
-_POSITIONAL = (core.IndexOp, core.WithinOp)
-_FUSED = (*_SCALAR, *_POSITIONAL, fused.LoadOp)
-_TILED = (*_SCALAR, *_POSITIONAL, tiled.LoadOp)
+_ELEMENTWISE = (*core.GENERATED, core.MapOp)
 _IN_FUNCTION = (core.SizeOp, core.StridedOp, core.ExternOp, core.ReturnOp, fused.CallOp)
+_IN_FUSED = tuple(op for op in fused.FUSED.operations if op not in (fused.KernelOp, fused.CallOp))
+_IN_TILED = tuple(op for op in tiled.TILED.operations if op is not tiled.KernelOp)
 
 CHILDREN: dict[type[Operation], tuple[type[Operation], ...]] = {
     ModuleOp: (core.ConfigOp, core.SymbolOp, core.FuncOp, kernel.Kernel),
-    core.FuncOp: (
-        *(*_SCALAR, *_POSITIONAL, *_IN_FUNCTION),
-        *(*graph.GRAPH.operations, *host.HOST.operations),
-    ),
-    **dict.fromkeys((graph.AttentionOp, graph.ChainOp), (*_SCALAR, core.ReturnOp)),
-    fused.KernelOp: (
-        *(*_FUSED, core.StridedOp, fused.StoreOp, fused.ScanOp),
-        *(fused.ReduceOp, fused.RunReduceOp, fused.MatmulOp, fused.AttentionOp, fused.ChainOp),
-    ),
-    **dict.fromkeys((fused.AttentionOp, fused.ChainOp), (*_FUSED, core.ReturnOp)),
-    tiled.KernelOp: (
-        *(*_TILED, core.StridedOp, tiled.StoreOp, tiled.LoopOp, tiled.ScanOp),
-        *(tiled.ReduceOp, tiled.RunReduceOp, tiled.MatmulOp, tiled.AttentionOp, tiled.ChainOp),
-    ),
-    tiled.LoopOp: (*_TILED, tiled.StoreOp, tiled.ScanOp, core.ReturnOp),
-    **dict.fromkeys((tiled.AttentionOp, tiled.ChainOp), (*_TILED, core.ReturnOp)),
+    core.FuncOp: (*_ELEMENTWISE, *_IN_FUNCTION, *graph.GRAPH.operations, *host.HOST.operations),
+    graph.AttentionOp: (*_SCALAR, core.ReturnOp),
+    graph.ChainOp: (*_SCALAR, core.ReturnOp),
+    fused.KernelOp: (*_ELEMENTWISE, core.StridedOp, *_IN_FUSED),
+    fused.AttentionOp: (*_ELEMENTWISE, fused.LoadOp, core.ReturnOp),
+    fused.ChainOp: (*_ELEMENTWISE, fused.LoadOp, core.ReturnOp),
+    tiled.KernelOp: (*_ELEMENTWISE, core.StridedOp, *_IN_TILED),
+    tiled.LoopOp: (*_ELEMENTWISE, tiled.LoadOp, tiled.StoreOp, tiled.ScanOp, core.ReturnOp),
+    tiled.AttentionOp: (*_ELEMENTWISE, tiled.LoadOp, core.ReturnOp),
+    tiled.ChainOp: (*_ELEMENTWISE, tiled.LoadOp, core.ReturnOp),
 }
 """The ops that each op's region may hold. A plugin's may stand in any, and hold scalar code."""
 
@@ -108,10 +102,9 @@ class _Verifier:
         self.require_declared(tuple(op.literals.values()), _indices(op))
 
     def require_declared(self, literal: object, indices: list[str]) -> None:
-        for found in expressions(literal):
-            for name in sorted(found.names.difference(indices)):
-                declared = isinstance(self.declared.get(name), core.SymbolOp)
-                require(declared, f"'{name}' is neither an index here nor an mlc.symbol")
+        for name in sorted(symbols_in(literal).difference(indices)):
+            declared = isinstance(self.declared.get(name), core.SymbolOp)
+            require(declared, f"'{name}' is neither an index here nor an mlc.symbol")
 
     def check_symbol(self, op: Op) -> None:
         if isinstance(op, core.SymbolOp | core.FuncOp | kernel.Kernel):
@@ -129,8 +122,9 @@ class _Verifier:
 
 def _check_memory_is_loaded(op: Op) -> None:
     """In a kernel, a buffer or a strided window onto one is not a value to compute with."""
-    takes_memory = isinstance(op, core.StridedOp | kernel.Matmul | graph.KeyLoop)
-    for operand in () if takes_memory else op.operands[isinstance(op, kernel.Access) :]:
+    if isinstance(op, core.StridedOp | kernel.Matmul | graph.KeyLoop):
+        return
+    for operand in op.operands[1:] if isinstance(op, kernel.Access) else op.operands:
         if isinstance(operand.owner, Block | core.StridedOp):
             is_memory = isinstance(operand.owner.parent_op(), kernel.Kernel)
             require(not is_memory, "takes a buffer as a value; load from it first")

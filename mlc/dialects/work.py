@@ -32,6 +32,6 @@ def flops(kernel: Kernel, sizes: core.Sizes) -> int:
         widths = sum(type_of(x).shape[-1] for x in anchor.operands[: 2 * anchor.scores : 2])
         widths += kernel.extents["n"] * sum(map(anchor.is_whole, anchor.results))
         is_halved = not anchor.literals.keys().isdisjoint(("causal", "triangle"))
-        return (2 - is_halved) * sizes.hint(expr.product(anchor.score_shape) * widths)
+        return (1 if is_halved else 2) * sizes.hint(expr.product(anchor.score_shape) * widths)
     maps = (op for op in kernel.walk() if isinstance(op, core.MapOp) and op.function != "cast")
     return sizes.hint(points) * (len(list(maps)) + (anchor is not None))

@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, fused, kernel
-from mlc.dialects.builder import Builder, replace
+from mlc.dialects.builder import Builder, add_argument_like, replace
 from mlc.dialects.indexing import Bound
 from mlc.dialects.types import type_of
 from mlc.transforms.definitions import Definitions
@@ -80,14 +80,7 @@ def _batch_of(op: Operation, roots: dict[SSAValue, SSAValue], definitions: Defin
 
 def _kind(definition: fused.KernelOp) -> Hashable:
     sizes: list[Any] = [type_of(x).span * type_of(x).dtype.size for x in definition.body.args]
-    plain = (
-        core.ConstantOp,
-        core.MapOp,
-        core.IndexOp,
-        core.WithinOp,
-        kernel.Access,
-        fused.ReduceOp,
-    )
+    plain = (*core.GENERATED, core.MapOp, kernel.Access, fused.ReduceOp)
     if not all(isinstance(op, plain) for op in definition.body.ops) or definition.size_symbols():
         return None
     rows, length = definition.extents.values()
@@ -159,8 +152,7 @@ def _side_by_side(kernels: list[kernel.Kernel], operand_counts: list[int]) -> fu
         for own, count, twins in zip(kernels, operand_counts, values):
             ends = (0, own.inputs, count, None)
             for buffer in own.body.args[ends[role] : ends[role + 1]]:
-                twins[buffer] = body.insert_arg(buffer.type, len(body.args))
-                twins[buffer].name_hint = buffer.name_hint
+                twins[buffer] = add_argument_like(body, buffer)
     longest = max(kernels, key=lambda own: own.extents["n"])  # pyright: ignore
     # Loads keep their order in the emitted code, so several bodies start theirs before any waits.
     first, in_flight = None, 0

@@ -8,15 +8,13 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import collectives, core, functions, fused, graph, kernel
-from mlc.dialects.builder import erase, users
+from mlc.dialects.builder import add_argument_like, erase, users
 from mlc.dialects.levels import level_of
-from mlc.dialects.literals import expressions
+from mlc.dialects.literals import symbols_in
 from mlc.dialects.op import Op
 from mlc.dialects.types import TensorType, type_of
 
-_GENERATED = (core.ConstantOp, core.IndexOp, core.WithinOp)
 _VIEWS = (graph.ViewOp, core.StridedOp)
-_INLINABLE = (core.MapOp, graph.PadOp, graph.GatherOp, graph.ConcatOp)
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,10 @@ def frozen_values(module: ModuleOp) -> set[SSAValue]:
 
 
 def _frozen_arguments(main: core.FuncOp) -> set[SSAValue]:
-    written, named = functions.written_in_place(main), list(zip(main.body.args, main.weights))
-    changing = {name for x, name in named if x in written} | {None}
-    return {x for x, name in named if name not in changing and _is_static(x)}
+    written = functions.written_in_place(main)
+    weights = {x: name for x, name in zip(main.body.args, main.weights) if name is not None}
+    changing = {name for x, name in weights.items() if x in written}
+    return {x for x, name in weights.items() if name not in changing and _is_static(x)}
 
 
 def _frozen_ops(module: ModuleOp, main: core.FuncOp) -> dict[Op, None]:
@@ -59,14 +58,13 @@ def _frozen_ops(module: ModuleOp, main: core.FuncOp) -> dict[Op, None]:
     frozen: dict[Op, None] = {}
     for op in core.ops_of(main.body):
         # Of a fallback, and of an op that needs no operand, it is not known that it is not random.
-        is_pure = isinstance(op, (*_GENERATED, fused.CallOp)) or (op.operands and op.results)
+        is_pure = isinstance(op, (*core.GENERATED, fused.CallOp)) or (op.operands and op.results)
         if not is_pure or _is_fallback(op) or not known.issuperset(op.operands):
             continue
         if isinstance(op, fused.CallOp):
             has_symbols = bool(kernels[op.callee].size_symbols())
         else:
-            names = (name for e in expressions(tuple(op.literals.values())) for name in e.names)
-            has_symbols = any(name.startswith("s") for name in names)
+            has_symbols = any(name.startswith("s") for name in op.symbols_used)
         is_safe = all(_is_static(x) and x not in written and not _escapes(x) for x in op.results)
         if is_safe and not has_symbols:
             frozen[op] = None
@@ -76,7 +74,7 @@ def _frozen_ops(module: ModuleOp, main: core.FuncOp) -> dict[Op, None]:
 
 def _is_static(value: SSAValue) -> bool:
     kind = value.type
-    return isinstance(kind, TensorType) and not any(expressions(kind.shape + kind.strides))
+    return isinstance(kind, TensorType) and not symbols_in(kind.shape + kind.strides)
 
 
 def _is_fallback(op: object) -> bool:
@@ -100,7 +98,7 @@ def _to_store(main: core.FuncOp, frozen: dict[Op, None]) -> list[SSAValue]:
     reads: dict[SSAValue, dict[SSAValue, int]] = {}
     """For a value that is not worth it: how many elements it reads, of which values that are."""
     for op in frozen:
-        if isinstance(op, (*_GENERATED, *_VIEWS, *_INLINABLE)):
+        if isinstance(op, (*core.GENERATED, *_VIEWS, *graph.INLINABLE)):
             count, read = _count(op.result), dict[SSAValue, int]()
             for operand in op.operands:
                 for source, elements in reads.get(operand, {operand: _count(operand)}).items():
@@ -145,8 +143,8 @@ def _move(
             needed.update(op.operands)
     for argument, name in zip(own, main.weights):
         if argument in needed and argument not in twins:
-            twins[argument] = init.body.insert_arg(argument.type, len(init.weights))
-            twins[argument].name_hint, init.weights = argument.name_hint, (*init.weights, name)
+            twins[argument] = add_argument_like(init.body, argument)
+            init.weights = (*init.weights, name)
     for op in frozen:
         if not needed.isdisjoint(op.results):
             init.body.insert_op_before(copy := op.clone(twins), init.returned)
@@ -154,7 +152,8 @@ def _move(
 
     for value in stored:
         argument = main.body.insert_arg(value.type, len(main.body.args))
-        argument.name_hint, twins[argument] = "folded", twins[value]
+        argument.name_hint = "folded"
+        twins[argument] = twins[value]
         value.replace_all_uses_with(argument)
     for op in reversed(frozen):
         if all(result.first_use is None for result in op.results):

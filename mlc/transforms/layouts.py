@@ -6,6 +6,7 @@ from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.expr import Size
+from mlc.dialects.literals import symbols_in
 from mlc.dialects.types import type_of
 from mlc.transforms.rewriting import through_views
 
@@ -27,7 +28,7 @@ def likely_steps(value: SSAValue, sizes: core.Sizes) -> list[int]:
     and pools after it.
     """
     shape = type_of(value).shape
-    whole = {name for i in indexing.identity(shape) for name in expr.symbols(i)}
+    whole = symbols_in(indexing.identity(shape))
     reached = [through_views(value)]
     for source, index in islice(reached, _MOST_VISITED):
         op = source.owner
@@ -37,11 +38,11 @@ def likely_steps(value: SSAValue, sizes: core.Sizes) -> list[int]:
             reads = [
                 through_views(x, indexing.broadcast(index, type_of(x).shape)) for x in op.operands
             ]
-        elif isinstance(op, core.ConstantOp | core.IndexOp | core.WithinOp):
+        elif isinstance(op, core.GENERATED):
             continue
         else:
             return steps(indexing.offset(index, type_of(source).strides), len(shape), sizes)
         for read in reads:
-            if read not in reached and whole <= {name for i in read[1] for name in expr.symbols(i)}:
+            if read not in reached and whole <= symbols_in(read[1]):
                 reached.append(read)
     return [sizes.hint(stride) for stride in indexing.dense_strides(shape)]

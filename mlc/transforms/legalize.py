@@ -17,7 +17,7 @@ from mlc.dialects.types import TensorType, tensor, type_of
 from mlc.targets import target_of
 from mlc.transforms.lookups import scatter_in_order
 from mlc.transforms.rewriting import rewrite
-from mlc.transforms.simplify import constant_of, simplified
+from mlc.transforms.simplify import simplified
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
             return None
         adds = last.function == "add" and list(last.operands) == arguments
         hides = last.function == "where" and list(last.operands[:2]) == arguments[::-1]
-        if not (adds or (hides and constant_of(last.operands[2]) == -math.inf)):
+        if not (adds or (hides and core.constant_of(last.operands[2]) == -math.inf)):
             return None
     if not op.zero_masked_rows or len(op.results) > 1 or len(op.returned) > 1:
         return None
@@ -126,8 +126,7 @@ def _inlined(op: graph.KeyLoop, scores: list[SSAValue], build: Builder) -> list[
     values = dict[SSAValue, SSAValue](zip(op.body.args, [*scores, *op.extras]))
     for step in op.steps:
         result = tensor(step.type.dtype, op.score_shape)
-        copy = type(step)([values[x] for x in step.operands], result, **step.literals)
-        values[step.result] = build.add(copy).result
+        values[step.result] = build.like(step, [values[x] for x in step.operands], result)
     return [build.expand(values[x], op.score_shape) for x in op.returned]
 
 

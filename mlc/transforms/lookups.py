@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, users
 from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.literals import symbols_in
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.rewriting import looked_up, map_operands, through_views
 
@@ -25,7 +26,7 @@ def _keeps_lookups(value: SSAValue, index: Index, checks: Shape) -> bool:
 
 
 def _is_looked_up(index: Index) -> bool:
-    return any(name.startswith("i") for i in index for name in expr.symbols(i))
+    return any(name.startswith("i") for name in symbols_in(index))
 
 
 def _earlier_sources(value: SSAValue, index: Index, checks: Shape) -> Iterator[SSAValue]:
@@ -68,7 +69,7 @@ def gather_early(op: graph.GatherOp, build: Builder) -> SSAValue | None:
         return build.add(graph.GatherOp([x, *op.operands[1:]], result, index=inner)).result
 
     operands = list(map(taken, source.owner.operands))
-    return build.add(core.MapOp(operands, op.type, function=source.owner.function)).result
+    return build.like(source.owner, operands, op.type)
 
 
 def scatter_directly(op: graph.ScatterOp | graph.ViewOp, build: Builder) -> SSAValue | None:
@@ -104,7 +105,7 @@ def scatter_late(op: core.MapOp, build: Builder) -> SSAValue | None:
         is_alike = sums.type == op.type and type_of(other).dtype.widened is op.type.dtype
         if is_alike and sums.has_one_use():
             operands = [build.map("add", scatter.source, other), *scatter.operands[1:]]
-            return build.add(graph.ScatterOp(operands, op.type, **scatter.literals)).result
+            return build.like(scatter, operands, op.type)
     return None
 
 

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 
 from mlc.dialects import graph, indexing
 from mlc.dialects.builder import Builder, users
-from mlc.dialects.types import tensor, type_of
+from mlc.dialects.types import type_of
 from mlc.transforms.freeze import frozen_values
 from mlc.transforms.projections import Projection, projections
 from mlc.transforms.rewriting import clean_up
@@ -53,15 +53,12 @@ def _merge(parts: list[Projection]) -> None:
     for part in parts:
         part.prepare_before(first)
 
-    def joined(values: list[SSAValue]) -> SSAValue:
-        kind = type_of(values[0])
-        shape = (sum(type_of(value).shape[0] for value in values), *kind.shape[1:])
-        return build.add(graph.ConcatOp(values, tensor(kind.dtype, shape), dim=0)).result
-
-    weights = joined([build.transpose(part.matmul.operands[1]) for part in parts])
+    weights = build.concat([build.transpose(part.matmul.operands[1]) for part in parts], 0)
     whole = build.matmul(first.operands[0], build.transpose(weights), first.type.dtype)
     if biases := [part.bias for part in parts if part.bias]:
-        whole = build.map("add", whole, joined(biases), dtype=type_of(parts[0].result).dtype)
+        whole = build.map(
+            "add", whole, build.concat(biases, 0), dtype=type_of(parts[0].result).dtype
+        )
     start = 0
     for part in parts:
         shape = part.matmul.type.shape

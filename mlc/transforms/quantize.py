@@ -102,11 +102,9 @@ class _Quantizer:
         op, own = source.owner, type_of(source).shape
         if len(own) <= 1:  # A bias or a constant.
             return build.reshape(_largest(source, range(len(own)), build), (1, 1))
-        in_order = indexing.flatten(index, own) == indexing.flatten(indexing.identity(shape), shape)
-        if not in_order or (type_of(source).numel, own[-1]) != (
-            type_of(matrix).numel,
-            type_of(matrix).shape[-1],
-        ):
+        whole = type_of(matrix)
+        has_same_rows = type_of(source).numel == whole.numel and own[-1] == whole.shape[-1]
+        if not (has_same_rows and indexing.keeps_order(index, own, shape)):
             return None
         if source in self.factors:  # The Cauchy-Schwarz inequality.
             a, b = (_lengths(x, build) for x in self.factors[source])

@@ -14,7 +14,7 @@ from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import tensor, type_of
 from mlc.targets import target_of
-from mlc.transforms.rewriting import map_operands, rewrite, through_views
+from mlc.transforms.rewriting import map_operands, operands_at, rewrite, through_views
 
 _LONGEST_MODIFIER = 32
 
@@ -73,10 +73,7 @@ def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | N
 
 
 def _is_reshape(index: Index, source: Shape, shape: Shape) -> bool:
-    same_order = indexing.flatten(index, source) == indexing.flatten(
-        indexing.identity(shape), shape
-    )
-    return same_order and source[-2:] == shape[-2:]
+    return source[-2:] == shape[-2:] and indexing.keeps_order(index, source, shape)
 
 
 def _is_row_reduction(value: SSAValue, kind: str, source: SSAValue) -> bool:
@@ -132,13 +129,6 @@ def _chain_from_matmul(scores: SSAValue) -> list[Op] | None:
     return chain
 
 
-def _operand_positions(op: Op, index: Index) -> list[tuple[SSAValue, Index]]:
-    if isinstance(op, graph.ViewOp):
-        return [(op.source, indexing.compose(op.index, index))]
-    operands = op.operands if isinstance(op, core.MapOp) else ()
-    return [(x, indexing.broadcast(index, type_of(x).shape)) for x in operands]
-
-
 class _Modifier:
     """The chain from the first matmul to the softmax, as a region on one score."""
 
@@ -169,7 +159,7 @@ class _Modifier:
         if isinstance(op, graph.MatmulOp):
             self.is_elementwise &= _is_reshape(index, op.type.shape, self.shape)
             return self.build.cast(self.block.args[0], dtype)
-        operands = [self.scalar(*operand) for operand in _operand_positions(op, index)]
+        operands = [self.scalar(x, at) for x, at, _ in operands_at(op, index)]
         if isinstance(op, graph.ViewOp):
             return operands[0]
-        return self.build.add(core.MapOp(operands, tensor(dtype), **op.literals)).result
+        return self.build.like(op, operands, tensor(dtype))

@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, erase
-from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 
@@ -18,9 +18,7 @@ Rule = Callable[[Op, Builder], SSAValue | list[SSAValue] | None]
 """Returns what replaces the op's results, or `None` to keep the op."""
 
 _PURE = (
-    core.ConstantOp,
-    core.IndexOp,
-    core.WithinOp,
+    *core.GENERATED,
     core.MapOp,
     core.StridedOp,
     graph.IndexedOp,
@@ -48,9 +46,21 @@ def clean_up(module: ModuleOp) -> None:
     rewrite(module, lambda op, build: None)
 
 
-def identity_key(op: Op) -> Hashable:
-    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
-    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
+class SharingBuilder(Builder):
+    """Builds a kernel's body, in which equal ops would compute the same value twice."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._added: dict[Hashable, Op] = {}
+
+    def add_once(self, op: Op) -> Op:
+        """The op, or an equal one that this method has added before."""
+        key = _identity_key(op)
+        if key in self._added:
+            op.drop_all_references()
+        else:
+            self._added[key] = self.add(op)
+        return self._added[key]
 
 
 def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue, Index]:
@@ -64,11 +74,36 @@ def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue
 
 def reshaped_from(value: SSAValue) -> SSAValue:
     """What `value` is a view of, if it has the same rows in the same order; else `value`."""
-    (source, index), shape = through_views(value), type_of(value).shape
-    own = type_of(source).shape
-    in_order = indexing.flatten(index, own) == indexing.flatten(indexing.identity(shape), shape)
-    is_same = own[-1:] == shape[-1:] and type_of(source).numel == type_of(value).numel
-    return source if in_order and is_same else value
+    source, index = through_views(value)
+    old, new = type_of(source), type_of(value)
+    has_same_rows = old.shape[-1:] == new.shape[-1:] and old.numel == new.numel
+    return source if has_same_rows and indexing.keeps_order(index, old.shape, new.shape) else value
+
+
+def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound, ...]]]:
+    """The elements that the op reads for the one at `index`, and when it reads each."""
+    match op:
+        case graph.ViewOp():
+            return [(op.source, indexing.compose(op.index, index), ())]
+        case graph.PadOp():
+            inner = indexing.compose(op.index, index)
+            bounds = list(map(Bound, inner, type_of(op.source).shape))
+            return [(op.source, inner, indexing.unproved(bounds))]
+        case graph.ConcatOp():
+            parts, position = [], index[op.dim]
+            for part in op.operands:
+                size = type_of(part).shape[op.dim]
+                inner = (*index[: op.dim], position, *index[op.dim + 1 :])
+                parts.append((part, inner, indexing.unproved([Bound(position, size)])))
+                position -= size
+            return parts
+        case graph.GatherOp() | graph.ScatterOp() | graph.AssignOp():
+            operands = op.operands[1:]  # The first is addressed or written, and not simply read.
+        case graph.KeyLoop():
+            operands = op.extras
+        case _:
+            operands = op.operands
+    return [(x, indexing.broadcast(index, type_of(x).shape), ()) for x in operands]
 
 
 def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
@@ -76,9 +111,8 @@ def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
     pairs = zip(op.index, type_of(op.source).shape)
     sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
     lookups = {name: expr.index(name, size) for name, size in sizes.items()}
-    return tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index)), (
-        *sizes.values(),
-    )
+    position = tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index))
+    return position, tuple(sizes.values())
 
 
 def map_operands(value: SSAValue, function: str) -> list[SSAValue]:
@@ -93,6 +127,14 @@ def finite_size(value: SSAValue, build: Builder) -> SSAValue:
     return build.map("where", build.map("lt", size, math.inf), size, 0)
 
 
+def attention_like(
+    op: graph.AttentionOp, operands: Any, types: Any, build: Builder, **changes: Any
+) -> graph.AttentionOp:
+    """Another attention with the same region."""
+    region = op.regions[0].clone().detach_block(0)
+    return build.add(graph.AttentionOp(operands, types, region, **op.literals | changes))
+
+
 def _rewrite_block(block: Block, rule: Rule) -> None:
     for op in reversed(list(block.ops)):
         _erase_unused(op)
@@ -105,22 +147,34 @@ def _rewrite_block(block: Block, rule: Rule) -> None:
             _rewrite_block(op.body, rule)
         value = rule(op, Builder(op))
         if value is None and isinstance(op, _PURE) and not op.regions:
-            twin = seen.get(key := identity_key(op))
+            twin = seen.get(key := _identity_key(op))
             if twin is not None and twin is not op and twin.parent is not None:
                 value = twin.result
             else:
                 seen[key] = op
-        made = []
-        while (last := (made[-1] if made else op).prev_op) is not previous:
-            made.append(last)
+        made = _between(previous, op)
         if value is not None:
             for result, new in zip(op.results, value if isinstance(value, list) else [value]):
                 result.replace_all_uses_with(new)
             _erase_unused(op)
-        for new in made:
+        for new in reversed(made):
             _erase_unused(new)
         kept = [new for new in made if new.parent is not None]
-        op = kept[-1] if kept else following
+        op = kept[0] if kept else following
+
+
+def _identity_key(op: Op) -> Hashable:
+    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
+    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
+
+
+def _between(first: Operation | None, last: Operation) -> list[Operation]:
+    """The ops after `first`, or from the start of the block, that come before `last`."""
+    found, op = [], last.prev_op
+    while op is not None and op is not first:
+        found.append(op)
+        op = op.prev_op
+    return found[::-1]
 
 
 def _erase_unused(first: Operation) -> None:
@@ -130,11 +184,3 @@ def _erase_unused(first: Operation) -> None:
         if not any(map(_FIRST_USE, op.results)) and isinstance(op, _REMOVABLE) and op.parent:
             pending += [x.owner for x in op.operands if isinstance(x.owner, Operation)]
             erase(op)
-
-
-def attention_like(
-    op: graph.AttentionOp, operands: Any, types: Any, build: Builder, **changes: Any
-) -> graph.AttentionOp:
-    """Another attention with the same region."""
-    region = op.regions[0].clone().detach_block(0)
-    return build.add(graph.AttentionOp(operands, types, region, **op.literals | changes))

@@ -1,22 +1,21 @@
 """Lets neighbouring outputs of a depthwise convolution or a pool share their loads."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, fused, graph, kernel, scalar
-from mlc.dialects.builder import Builder, erase
+from mlc.dialects.builder import Builder, block_like, erase
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import expressions, substituted
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
-from mlc.transforms.rewriting import identity_key, map_operands
+from mlc.transforms.rewriting import SharingBuilder, map_operands
 
 _PIXELS = (4, 5, 6, 3, 7, 2)
 """How many outputs a row may take, in order of preference. It has to divide the image's width."""
@@ -62,7 +61,9 @@ def _ways(old: fused.KernelOp) -> Iterator["_Sharing"]:
     width = min(_moduli(ops, "n"), default=taps)
     if taps > _MOST_TAPS and width < taps:  # The window is an image, as in a filter's gradient.
         width = max(part for part in range(1, _WIDEST_PART + 1) if width % part == 0)
-    for pixels in _PIXELS if width <= _WIDEST_WINDOW and taps % width == 0 else ():
+    if width > _WIDEST_WINDOW or taps % width != 0:
+        return
+    for pixels in _PIXELS:
         if old.extents["m"] % (channels * pixels) == 0:
             way = _Sharing(old, channels, pixels, width)
             if way.pays([op for op in loads if "n" in expr.symbols(op.offset)]):
@@ -82,9 +83,8 @@ class _Sharing:
     def __init__(self, old: fused.KernelOp, channels: int, pixels: int, width: int) -> None:
         self.old, self.channels, self.pixels, self.width = old, channels, pixels, width
         self.extents = {"m": old.extents["m"] // pixels, "n": old.extents["n"] // width}
-        self.block = Block(arg_types=old.body.arg_types)
-        self.build = Builder(self.block)
-        self._made: dict[Hashable, Op] = {}
+        self.block, self.buffers = block_like(old.body.args)
+        self.build = SharingBuilder(self.block)
         self._copies: dict[tuple[Op, int, int], Op] = {}
 
     @property
@@ -109,16 +109,13 @@ class _Sharing:
         return overlaps and sum(counts) <= _MOST_KEPT * len(pairs) * len(loads)
 
     def kernel(self) -> fused.KernelOp:
-        for new, old in zip(self.block.args, self.old.body.args):
-            new.name_hint = old.name_hint
         for op in core.ops_of(self.old.body):
             if isinstance(op, fused.ReduceOp):
                 self._reduce(op)
             elif not op.results:
                 for pixel, tap in product(range(self.pixels), range(self.width)):
                     self._copy(op, pixel, tap)
-        domain = [Bound(expr.symbol(name), extent) for name, extent in self.extents.items()]
-        old = self.old
+        old, domain = self.old, kernel.domain_of(*self.extents.values())
         return fused.KernelOp(body=self.block, symbol=old.symbol, inputs=old.inputs, domain=domain)
 
     def _reduce(self, op: fused.ReduceOp) -> None:
@@ -128,8 +125,11 @@ class _Sharing:
         factors = map_operands(term, "mul") if is_dot else []
         combine = "fma" if factors else scalar.REDUCTIONS[op.kind]
         for tap, pixel in product(range(self.width), range(self.pixels)):
-            values = [self._value(x, pixel, tap) for x in (tap and factors) or [term]]
-            totals[pixel] = self.build.map(combine, *values, totals[pixel]) if tap else values[0]
+            if tap == 0:
+                totals[pixel] = self._value(term, pixel, tap)
+            else:
+                values = [self._value(x, pixel, tap) for x in factors or [term]]
+                totals[pixel] = self.build.map(combine, *values, totals[pixel])
         self.build.location = op.location
         for pixel, total in totals.items():
             new = self.build.add(fused.ReduceOp([total], op.type, kind=op.kind))
@@ -138,17 +138,13 @@ class _Sharing:
     def _value(self, value: SSAValue, pixel: int, tap: int) -> SSAValue:
         if isinstance(value.owner, Op):
             return self._copy(value.owner, pixel, tap).result
-        return self.block.args[self.old.body.args.index(value)]
+        return self.buffers[value]
 
     def _copy(self, op: Op, pixel: int, tap: int) -> Op:
         if (op, pixel, tap) not in self._copies:
             operands = [self._value(x, pixel, tap) for x in op.operands]
-            moved = substituted(tuple(op.literals.values()), self.position(pixel, tap))
-            new = type(op)(operands, op.result_types, **dict(zip(op.literals, moved)))
-            if (key := identity_key(new)) in self._made:
-                new.drop_all_references()
-            else:
-                self.build.location = op.location
-                self._made[key] = self.build.add(new)
-            self._copies[op, pixel, tap] = self._made[key]
+            literals = op.literals_at(self.position(pixel, tap))
+            copy = type(op)(operands, op.result_types, **literals)
+            self.build.location = op.location
+            self._copies[op, pixel, tap] = self.build.add_once(copy)
         return self._copies[op, pixel, tap]

@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, graph, indexing, scalar
 from mlc.dialects.builder import Builder, users
+from mlc.dialects.core import constant_of
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Index, identity
 from mlc.dialects.op import Op
@@ -101,10 +102,6 @@ def _zeros(op: Op, build: Builder) -> list[SSAValue]:
     return [build.constant(0, kind.dtype, kind.shape) for kind in map(type_of, op.results)]
 
 
-def constant_of(value: SSAValue) -> float | None:
-    return value.owner.exact if isinstance(value.owner, core.ConstantOp) else None
-
-
 def _already_new(op: graph.MaterializeOp) -> SSAValue | None:
     """A vendor's result needs no copy, unless something else may hand out its memory."""
     source = op.operands[0]
@@ -139,7 +136,7 @@ def _slice_early(op: graph.ViewOp, build: Builder) -> SSAValue | None:
             build.view(x, indexing.broadcast(index, type_of(x).shape), shape)
             for x in producer.operands
         ]
-        return build.add(core.MapOp(operands, op.type, function=producer.function)).result
+        return build.like(producer, operands, op.type)
     assert isinstance(producer, graph.ReduceOp)
     (terms,), dims = producer.operands, producer.dims
     whole = (*shape, *(type_of(terms).shape[dim] for dim in dims))
@@ -213,7 +210,7 @@ def _cast(op: core.MapOp, build: Builder) -> SSAValue | None:
         case _:
             return None
     if rounds and source.has_one_use():
-        return build.add(type(producer)(producer.operands, op.type, **producer.literals)).result
+        return build.like(producer, producer.operands, op.type)
     return None
 
 
@@ -224,7 +221,7 @@ def _skip_widening(op: core.MapOp, build: Builder) -> SSAValue | None:
     dtypes = [type_of(operand).dtype for operand in operands]
     if scalar.compute_type(op.function, dtypes, op.type.dtype) is not op.compute_type:
         return None
-    return build.add(core.MapOp(operands, op.type, function=op.function)).result
+    return build.like(op, operands, op.type)
 
 
 def _truncated(op: core.MapOp, build: Builder) -> SSAValue | None:
@@ -329,8 +326,7 @@ def _narrow(op: core.MapOp, build: Builder) -> SSAValue | None:
     assert shape is not None
     if shape == op.type.shape and operands == list(op.operands):
         return None
-    narrow = core.MapOp(operands, tensor(op.type.dtype, shape), function=op.function)
-    return build.expand(build.add(narrow).result, op.type.shape)
+    return build.expand(build.like(op, operands, tensor(op.type.dtype, shape)), op.type.shape)
 
 
 def without_repeats(value: SSAValue, build: Builder) -> SSAValue:
@@ -358,5 +354,5 @@ def _reduce(op: graph.RowOp, build: Builder) -> SSAValue | None:
     if all(type_of(source).shape[dim] == 1 for dim in op.dims):
         return build.cast(source, dtype)
     if source is not op.operands[0] and type_of(source).dtype.widened is dtype.widened:
-        return build.add(type(op)([source], op.type, **op.literals)).result
+        return build.like(op, [source], op.type)
     return None

@@ -8,8 +8,6 @@ from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, fused, kernel
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound
-from mlc.dialects.literals import substituted
 from mlc.targets.analysis import is_gathering
 
 _FEWEST_COLUMNS = 16
@@ -41,8 +39,10 @@ def _columns(definition: fused.KernelOp, sizes: core.Sizes) -> Size | None:
     """The length of a store's rows if they have gaps, or else the first jump of a load."""
     accesses = [op for op in definition.body.ops if isinstance(op, kernel.Access)]
     jumping = [op for op in accesses if is_gathering(op.offset, sizes)]
-    total = definition.extents["n"]
-    for ops in ([op for op in accesses if not op.results], jumping) if jumping else ():
+    if not jumping:
+        return None
+    stores, total = [op for op in accesses if not op.results], definition.extents["n"]
+    for ops in (stores, jumping):
         divisors = [divisor for op in ops for divisor in _divisors(op.offset)]
         usable = [d for d in divisors if total % d == 0 and sizes.hint(d) >= _FEWEST_COLUMNS]
         if usable:
@@ -59,6 +59,6 @@ def _split(definition: fused.KernelOp, columns: Size) -> None:
     rows = definition.extents["n"] // columns
     position = {"n": expr.index("m", rows) * columns + expr.index("n", columns)}
     for op in core.ops_of(definition.body):
-        for name, value in op.literals.items():
-            setattr(op, name, substituted(value, position))
-    definition.domain = (Bound(expr.symbol("m"), rows), Bound(expr.symbol("n"), columns))
+        for name, value in op.literals_at(position).items():
+            setattr(op, name, value)
+    definition.domain = kernel.domain_of(rows, columns)

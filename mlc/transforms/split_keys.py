@@ -72,11 +72,7 @@ def _in_pieces(op: graph.AttentionOp, length: int, build: Builder) -> SSAValue:
     whole, rest = op.keys // length, op.keys % length
     parts = [_pieces(op, 0, whole, length, build)]
     parts += [_pieces(op, whole * length, 1, rest, build)] if rest else []
-    joined = tensor(op.type.dtype.widened, (whole + bool(rest), *op.type.shape))
-    means, shifts, totals = (
-        build.add(graph.ConcatOp(values, joined, dim=0)).result if rest else values[0]
-        for values in zip(*parts)
-    )
+    means, shifts, totals = (build.concat(x, 0) for x in zip(*parts)) if rest else parts[0]
     is_masked = build.map("eq", totals, 0)
     top = build.reduce("max", build.map("where", is_masked, -math.inf, shifts), [0])
     weights = build.map("mul", totals, build.map("exp", build.map("sub", shifts, top)))

@@ -80,13 +80,12 @@ def _columns(chain: list[Op], start: expr.Size, width: int) -> SSAValue:
         *outer, column = indexing.identity(shape := (*type_of(x).shape[:-1], width))
         return build.view(x, (*outer, start + column), shape)
 
-    values = {}
-    for op in chain:
-        build, kept = Builder(op), int(op is chain[0])
-        operands = [
-            *op.operands[:kept],
-            *(values.get(x) or cut(x, build) for x in op.operands[kept:]),
-        ]
-        result = tensor(op.type.dtype, (*op.type.shape[:-1], width))
-        values[op.result] = build.add(type(op)(operands, result, **op.literals)).result
-    return values[chain[-1].result]
+    matmul, *maps = chain
+    build, (left, right) = Builder(matmul), matmul.operands
+    shape = (*matmul.type.shape[:-1], width)
+    value = build.like(matmul, [left, cut(right, build)], tensor(matmul.type.dtype, shape))
+    for previous, op in zip(chain, maps):
+        build = Builder(op)
+        operands = [value if x is previous.result else cut(x, build) for x in op.operands]
+        value = build.like(op, operands, tensor(op.type.dtype, (*op.type.shape[:-1], width)))
+    return value

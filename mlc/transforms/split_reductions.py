@@ -13,13 +13,13 @@ from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, graph, indexing, scalar
 from mlc.dialects.builder import Builder, replace, users
+from mlc.dialects.core import constant_of
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 from mlc.transforms.layouts import likely_steps
 from mlc.transforms.rewriting import map_operands, rewrite
-from mlc.transforms.simplify import constant_of
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _FEWEST_PIECES = 4

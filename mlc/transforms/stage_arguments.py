@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from mlc.dialects import core, expr, fused
 from mlc.dialects.builder import Builder, users
 from mlc.dialects.functions import own_arguments, repeated_functions
-from mlc.dialects.indexing import Bound
+from mlc.dialects.kernel import domain_of
 from mlc.dialects.types import TensorType, tensor, type_of
 from mlc.transforms.definitions import Definitions
 
@@ -56,10 +56,8 @@ def _stage(argument: SSAValue, build: Builder, definitions: Definitions) -> None
 
 
 def _copy(flat: TensorType) -> fused.KernelOp:
-    build = Builder(body := Block(arg_types=[flat, flat]))
-    m, n = map(expr.symbol, "mn")
+    body = Block(arg_types=[flat, flat])
+    build, n = Builder(body), expr.symbol("n")
     value = build.add(fused.LoadOp([body.args[0]], tensor(flat.dtype), address=(n,))).result
     build.add(fused.StoreOp([body.args[1], value], address=(n,)))
-    return fused.KernelOp(
-        body=body, symbol="stage", inputs=1, domain=(Bound(m, 1), Bound(n, flat.shape[0]))
-    )
+    return fused.KernelOp(body=body, symbol="stage", inputs=1, domain=domain_of(1, flat.shape[0]))

@@ -9,9 +9,8 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
 from mlc.dialects import core, expr, fused, graph, indexing, kernel, scalar, tiled
-from mlc.dialects.builder import Builder, erase
+from mlc.dialects.builder import Builder, block_like, erase
 from mlc.dialects.indexing import Bound, Shape
-from mlc.dialects.literals import expressions
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.errors import InvalidIRError
@@ -56,10 +55,7 @@ class _Tiler:
         }
 
     def body(self) -> Block:
-        block = Block(arg_types=self.source.body.arg_types)
-        for new, old in zip(block.args, self.source.body.args):
-            new.name_hint = old.name_hint
-        values: Values = dict(zip(self.source.body.args, block.args))
+        block, values = block_like(self.source.body.args)
         ops = list(core.ops_of(self.source.body))
         if self.is_reduction and not expr.non_negative(self.tile["n"] - self.source.extents["n"]):
             self.add_passes(ops, Builder(block), values)
@@ -78,7 +74,7 @@ class _Tiler:
             )
             stages[op] = max(waits, default=0)
             varies = isinstance(op, fused.ScanOp) or any(x.owner in by_column for x in op.operands)
-            if not isinstance(op, fused.ReduceOp) and ("n" in _names(op) or varies):
+            if not isinstance(op, fused.ReduceOp) and ("n" in op.symbols_used or varies):
                 by_column.add(op)
         for stage in range(max(stages.values()) + 1):
             wanted: list[Op] = []
@@ -177,7 +173,7 @@ class _Tiler:
         values.update(zip(op.results, build.add(new).results))
 
     def elementwise(self, op: Op, operands: list[SSAValue], columns: str) -> Op:
-        names = _names(op)
+        names = op.symbols_used
         if isinstance(op, fused.StoreOp):
             names |= {"m"} if self.is_reduction else {"m", "n"}
         axes = ("m", columns)
@@ -201,10 +197,6 @@ def _spread(value: SSAValue, columns: int, build: Builder, rows: int | None = No
     wide = tensor(type_of(value).dtype, (rows or type_of(value).shape[0], columns))
     is_wide = type_of(value).shape == wide.shape
     return value if is_wide else build.add(core.MapOp([value], wide, function="cast")).result
-
-
-def _names(op: Op) -> set[str]:
-    return {name for found in expressions(tuple(op.literals.values())) for name in found.names}
 
 
 def _identity(op: graph.Reduction) -> float:

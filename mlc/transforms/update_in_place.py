@@ -5,11 +5,11 @@ from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, fused
-from mlc.dialects.builder import Builder, replace, users
+from mlc.dialects.builder import Builder, block_like, replace, users
 from mlc.dialects.expr import product
 from mlc.dialects.types import type_of
 from mlc.transforms.definitions import Definitions
@@ -109,10 +109,7 @@ def _redirect(
 
 def _reordered(kernel: fused.KernelOp, outputs: list[int]) -> fused.KernelOp:
     buffers = [*kernel.body.args[: kernel.inputs], *(kernel.outputs[n] for n in outputs)]
-    body = Block(arg_types=[buffer.type for buffer in buffers])
-    for old, new in zip(buffers, body.args):
-        new.name_hint = old.name_hint
-    values = dict[SSAValue, SSAValue](zip(buffers, body.args))
+    body, values = block_like(buffers)
     body.add_ops([op.clone(values) for op in kernel.body.ops])
     copy = fused.KernelOp(body=body, **kernel.literals)
     copy.location = kernel.location

@@ -9,7 +9,7 @@ from xdsl.ir import Block, BlockArgument, SSAValue
 from mlc.dialects import core, expr, fused, graph, indexing, kernel
 from mlc.dialects.builder import Builder, erase, replace, users
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound, Shape
+from mlc.dialects.indexing import Shape
 from mlc.dialects.literals import substituted
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
@@ -201,15 +201,15 @@ class _Rest:
             load = fused.LoadOp([buffer], tensor(flat.dtype), address=[address])
             values[result.element] = build.add(load).result
         for op in needed:
-            literals = {name: substituted(value, position) for name, value in op.literals.items()}
-            copy = type(op)([values[x] for x in op.operands], op.result_types, **literals)
+            operands = [values[x] for x in op.operands]
+            copy = type(op)(operands, op.result_types, **op.literals_at(position))
             build.location = op.location
             values.update(zip(op.results, build.add(copy).results))
         self.kernel = fused.KernelOp(
             body=body,
             symbol=f"after_{definition.symbol}",
             inputs=len(results) + len(self.inputs),
-            domain=[Bound(expr.symbol("m"), 1), Bound(expr.symbol("n"), size)],
+            domain=kernel.domain_of(1, size),
         )
         self.only_copies = len(needed) == len(results) == len(definition.outputs) and all(
             isinstance(op, fused.StoreOp)

@@ -7,6 +7,8 @@ from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, graph, indexing
 from mlc.dialects.indexing import Index, Shape
+from mlc.dialects.literals import symbols_in
+from mlc.dialects.patches import window_count
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.dialects.upstream.scalars import Folder
 
@@ -19,7 +21,7 @@ class Access(NamedTuple):
 
     @property
     def loops(self) -> set[int]:
-        return {int(name[1:]) for position in self.at for name in expr.symbols(position)}
+        return {int(name[1:]) for name in symbols_in(self.at)}
 
     def over(self, build: Folder, domain: Shape, groups: Sequence[Sequence[int]]) -> SSAValue:
         """The operand with a dimension for each group of loops."""
@@ -95,8 +97,8 @@ def _convolution(
     spatial = [[pixel] for pixel in pixels]
     image = Access(source, (*at,)).over(build, (*whole,), [images, groups + channels, *spatial])
     weight = b.over(build, domain, [groups + columns, channels, *([tap] for tap in taps)])
-    sizes = zip(pixels, taps, strides, dilations, padding)
-    counts = [(whole[n] + 2 * p - d * (domain[k] - 1) - 1) // s + 1 for n, k, s, d, p in sizes]
+    sizes, window = [whole[pixel] for pixel in pixels], [domain[tap] for tap in taps]
+    counts = map(window_count, sizes, window, strides, padding, dilations)
     leading = (type_of(image).shape[0], type_of(weight).shape[0])
     result = tensor(type_of(image).dtype, (*leading, *counts))
     settings = dict(stride=strides, padding=padding, dilation=dilations, groups=expr.product(fixed))

@@ -19,7 +19,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Shape
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 from mlc.dialects.upstream import scalars, structured
-from mlc.dialects.upstream.scalars import Folder, Unsupported, constant_of
+from mlc.dialects.upstream.scalars import Folder, Unsupported
 from mlc.dialects.upstream.structured import Nest, Term, integers, setting
 from mlc.dialects.upstream.syntax import UpstreamParser
 from mlc.dialects.verifier import verify
@@ -331,7 +331,7 @@ class _Reader:
         high = _mixed(integers(op.static_high), sizes[len(op.low) :])
         shape = tuple(map(sum, zip(low, _shape(x), high, strict=True)))
         (fill,) = self.run(op.region.block, [None] * len(shape))
-        if fill is None or (number := constant_of(fill)) is None:
+        if fill is None or (number := core.constant_of(fill)) is None:
             raise Unsupported("padding that is not a constant")
         index = tuple(i - start for i, start in zip(indexing.identity(shape), low))
         return self.build.pad(x, index, shape, number)

@@ -40,17 +40,13 @@ class Unsupported(Exception):
     """Valid upstream IR that the graph level cannot express."""
 
 
-def constant_of(value: SSAValue) -> float | None:
-    return value.owner.exact if isinstance(value.owner, core.ConstantOp) else None
-
-
 class Folder(Builder):
     """Composes views as it goes, since every operand of a linalg op is seen through one."""
 
     def view(self, value: SSAValue, index: Index, shape: Shape) -> SSAValue:
         if isinstance(inner := value.owner, graph.ViewOp):
             value, index = inner.source, indexing.compose(inner.index, index)
-        if (number := constant_of(value)) is not None:
+        if (number := core.constant_of(value)) is not None:
             return self.constant(number, type_of(value).dtype, shape)
         return super().view(value, index, shape)
 
@@ -122,7 +118,7 @@ def _round_away(build: Folder, dtype: DType, x: SSAValue) -> SSAValue:
 
 
 def _integer_power(build: Folder, dtype: DType, x: SSAValue, n: SSAValue) -> SSAValue:
-    if (exponent := constant_of(n)) in (2, 3):
+    if (exponent := core.constant_of(n)) in (2, 3):
         return build.map("mul", build.map("mul", x, x) if exponent == 3 else x, x, dtype=dtype)
     return build.map("pow", x, build.cast(n, dtype.widened), dtype=dtype)
 

@@ -203,7 +203,7 @@ class Nest:
             factors = self.factors(term) if kind == "sum" else None
             product = factors and contraction(build, *factors, self.domain, loops, dtype)
             total = product or folded(kind, term)
-            if isinstance(start.owner, core.ConstantOp) and start.owner.exact == neutral:
+            if core.constant_of(start) == neutral:
                 return total
         return build.scalar(combiner, [start, total], dtype, False)
 

@@ -1,19 +1,20 @@
 """Step three of fusion: a group as a `fused.kernel`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import core, expr, fused, graph, indexing
-from mlc.dialects.builder import Builder, erase, users
+from mlc.dialects.builder import erase, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.kernel import domain_of, index_names
 from mlc.dialects.literals import freeze
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.fusion.groups import Group
-from mlc.transforms.fusion.nodes import Node, Nodes, operands_at
-from mlc.transforms.rewriting import identity_key, looked_up, through_views
+from mlc.transforms.fusion.nodes import Node, Nodes
+from mlc.transforms.rewriting import SharingBuilder, looked_up, operands_at, through_views
 
 Guards = tuple[Bound, ...]
 
@@ -32,14 +33,8 @@ class KernelBuilder:
         """For each new buffer, the values that lie in it."""
         self._stores: dict[tuple[SSAValue, Size, Size], list[SSAValue]] = {}
 
-        if group.anchors:
-            extents = group.anchors[0].domain
-        else:
-            extents = (
-                (group.size // group.columns, group.columns) if group.columns else (1, group.size)
-            )
-        names = [*(f"b{dim}" for dim in range(len(extents) - 2)), "m", "n"]
-        self.point = tuple(map(expr.index, names, extents))
+        extents = group.extents
+        self.point = tuple(map(expr.index, index_names(len(extents)), extents))
         position = {"p": indexing.flatten(self.point, extents)}
         scope = _Scope(self, self.block)
         if group.anchors:
@@ -55,12 +50,11 @@ class KernelBuilder:
             for result in node.op.results:
                 if result in needed:
                     self._store(result, node.index_of(result), scope)
-        domain = [Bound(expr.symbol(name), extent) for name, extent in zip(names, extents)]
         for op in reversed(list(self.block.ops)):
             if isinstance(op, core.ConstantOp) and op.result.first_use is None:
                 erase(op)
         self.kernel = fused.KernelOp(
-            body=self.block, symbol="", inputs=len(self.inputs), domain=domain
+            body=self.block, symbol="", inputs=len(self.inputs), domain=domain_of(*extents)
         )
         self.kernel.location = (group.anchors or group.members)[0].op.location
 
@@ -161,18 +155,12 @@ class _Scope:
 
     def __init__(self, kernel: KernelBuilder, block: Block) -> None:
         self.kernel = kernel
-        self.build = Builder(block)
+        self.build = SharingBuilder(block)
         self.members: dict[SSAValue, SSAValue] = {}
         self._values: dict[tuple[SSAValue, Index, Guards], SSAValue] = {}
-        self._ops: dict[Hashable, SSAValue] = {}
 
     def add(self, op: Op) -> SSAValue:
-        key = identity_key(op)
-        if key in self._ops:
-            op.drop_all_references()
-        else:
-            self._ops[key] = self.build.add(op).result
-        return self._ops[key]
+        return self.build.add_once(op).result
 
     def value(self, value: SSAValue, index: Index, guards: Guards) -> SSAValue:
         if value in self.members:

@@ -28,8 +28,6 @@ _ALWAYS_STORED = (
     graph.ScatterOp,
     graph.MaterializeOp,
 )
-_INLINABLE = (core.MapOp, graph.PadOp, graph.GatherOp, graph.ConcatOp)
-_GENERATED = (core.ConstantOp, core.IndexOp, core.WithinOp)
 
 
 @dataclass
@@ -50,7 +48,7 @@ def stored_values(ops: Sequence[Op], model: CostModel) -> set[SSAValue]:
     addressed = {through_views(x)[0] for op in ops for x in _addressed_operands(op)}
     recipes: dict[SSAValue, _Recipe] = {}
     for op in ops:
-        if not isinstance(op, (graph.ViewOp, *_INLINABLE, *_GENERATED)):
+        if not isinstance(op, (graph.ViewOp, *graph.INLINABLE, *core.GENERATED)):
             continue
         count = sizes.hint(op.type.numel)
         recipe = _Recipe(_instructions(op))
@@ -63,7 +61,7 @@ def stored_values(ops: Sequence[Op], model: CostModel) -> set[SSAValue]:
             for source, read in inner.sources.items():
                 recipe.sources[source] = min(read, count, sizes.hint(type_of(source).span))
                 recipe.alone[source] = is_alone and inner.alone[source]
-        is_worth_it = isinstance(op, _INLINABLE) and model.stores(
+        is_worth_it = isinstance(op, graph.INLINABLE) and model.stores(
             op, _pays_to_store(op, recipe, stored, sizes)
         )
         if is_worth_it or op.result in addressed:

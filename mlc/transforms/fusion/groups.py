@@ -46,6 +46,13 @@ class Group:
     def is_pointwise(self) -> bool:
         return self.columns is None and not self.anchors
 
+    @property
+    def extents(self) -> indexing.Shape:
+        """Of its kernel's domain."""
+        if self.anchors:
+            return self.anchors[0].domain
+        return (self.size // self.columns, self.columns) if self.columns else (1, self.size)
+
     def ops(self) -> Iterator[Op]:
         return (member.op for member in self.members)
 

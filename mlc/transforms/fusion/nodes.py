@@ -15,7 +15,7 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, replace, users
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.scalar import FUNCTIONS
 from mlc.dialects.types import DType, TensorType, tensor, type_of
@@ -23,7 +23,7 @@ from mlc.plugins import CostModel
 from mlc.transforms import layouts
 from mlc.transforms.fusion.costs import stored_values
 from mlc.transforms.fusion.overwriting import in_place_scatters
-from mlc.transforms.rewriting import looked_up, through_views
+from mlc.transforms.rewriting import looked_up, operands_at, through_views
 
 _LINE_BYTES = 128
 _SLOW = 20
@@ -65,29 +65,6 @@ class Node:
 
     def index_of(self, result: SSAValue) -> Index:
         return indexing.broadcast(self.index, type_of(result).shape)
-
-
-def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound, ...]]]:
-    """The elements that the op reads for the one at `index`, and when it reads each."""
-    match op:
-        case graph.ViewOp():
-            return [(op.source, indexing.compose(op.index, index), ())]
-        case graph.PadOp():
-            inner = indexing.compose(op.index, index)
-            bounds = list(map(Bound, inner, type_of(op.source).shape))
-            return [(op.source, inner, indexing.unproved(bounds))]
-        case graph.ConcatOp():
-            parts, position = [], index[op.dim]
-            for part in op.operands:
-                size = type_of(part).shape[op.dim]
-                inner = (*index[: op.dim], position, *index[op.dim + 1 :])
-                parts.append((part, inner, indexing.unproved([Bound(position, size)])))
-                position -= size
-            return parts
-    # The first operand of these is addressed, or written, and not simply read.
-    skipped = isinstance(op, graph.GatherOp | graph.ScatterOp | graph.AssignOp)
-    operands = op.extras if isinstance(op, graph.KeyLoop) else op.operands[skipped:]
-    return [(x, indexing.broadcast(index, type_of(x).shape), ()) for x in operands]
 
 
 class Nodes:
