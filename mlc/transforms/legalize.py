@@ -2,22 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from mlc.dialects import core, expr, graph, indexing
+from mlc.dialects import graph, indexing
 from mlc.dialects.builder import Builder
-from mlc.dialects.indexing import Shape
 from mlc.dialects.op import Op
-from mlc.dialects.types import TensorType, tensor, type_of
+from mlc.dialects.types import tensor, type_of
 from mlc.targets import target_of
-from mlc.transforms.lookups import scatter_in_order
 from mlc.transforms.rewriting import rewrite
 from mlc.transforms.simplify import simplified
+from mlc.transforms.vendor_calls import (
+    vendor_attention,
+    vendor_convolution,
+    vendor_matmul,
+    vendor_scatter,
+)
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,12 @@ class Legalize(ModulePass):
             match op:
                 case graph.MatmulOp() if op.patches:
                     return None
-                case graph.MatmulOp() if 1 in (
-                    *op.type.shape[-2:],
-                    type_of(op.operands[0]).shape[-1],
-                ):
+                case graph.MatmulOp() if _has_vector(op):
                     return _matmul_as_reduction(op, build)
                 case graph.MatmulOp() if not target.has_kernel(op):
-                    return _vendor_matmul(op, build)
+                    return vendor_matmul(op, build)
                 case graph.ScatterOp() if target.config.deterministic:
-                    return simplified(op, build) or scatter_in_order(op, build)
+                    return simplified(op, build) or vendor_scatter(op, build)
                 case graph.ConvolutionOp():
                     return vendor_convolution(op, build)
                 case graph.AttentionOp() if not target.has_kernel(op):
@@ -56,69 +56,18 @@ class Legalize(ModulePass):
         rewrite(op, legal)
 
 
+def _has_vector(op: graph.MatmulOp) -> bool:
+    rows, columns = op.type.shape[-2:]
+    return 1 in (rows, columns, type_of(op.operands[0]).shape[-1])
+
+
 def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:
     a, b = op.operands
     shape = (*op.type.shape, type_of(a).shape[-1])
     *batch, m, n, k = indexing.identity(shape)
-    terms = build.map(
-        "mul", build.view(a, (*batch, m, k), shape), build.view(b, (*batch, k, n), shape)
-    )
+    left, right = build.view(a, (*batch, m, k), shape), build.view(b, (*batch, k, n), shape)
+    terms = build.map("mul", left, right)
     return build.reshape(build.reduce("sum", terms, [len(shape) - 1], op.type.dtype), op.type.shape)
-
-
-def vendor_call(
-    build: Builder, name: str, result: TensorType, *args: Any, **kwargs: Any
-) -> SSAValue:
-    return build.vendor(f"aten.{name}.default", [result], *args, **kwargs)[0]
-
-
-def _vendor_matmul(op: graph.MatmulOp, build: Builder) -> SSAValue:
-    shape = op.type.shape
-    batch = (expr.product(shape[:-2]),) if shape[:-2] else ()
-    a, b = (build.reshape(x, (*batch, *type_of(x).shape[-2:])) for x in op.operands)
-    result = tensor(type_of(a).dtype, (*batch, *shape[-2:]))
-    product = vendor_call(build, "bmm" if batch else "mm", result, a, b)
-    return build.cast(build.reshape(product, shape), op.type.dtype)
-
-
-def _channels_last(shape: Shape) -> Shape:
-    return indexing.dense_strides(shape, (0, *range(2, len(shape)), 1) if len(shape) > 3 else None)
-
-
-def vendor_convolution(op: graph.ConvolutionOp, build: Builder) -> SSAValue:
-    image, weight = op.operands
-    result = tensor(op.type.dtype, op.type.shape, _channels_last(op.type.shape))
-    steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
-    return vendor_call(build, "convolution", result, image, weight, None, *steps)
-
-
-def vendor_attention(op: graph.AttentionOp, build: Builder) -> SSAValue | None:
-    """Covers the regions that PyTorch's own attention can express: none, or one mask."""
-    q, k, v, *masks = op.operands
-    last, arguments = op.returned[0].owner, list(op.body.args)
-    if op.has_modifier:
-        if not isinstance(last, core.MapOp) or len(masks) != 1 or op.causal:
-            return None
-        adds = last.function == "add" and list(last.operands) == arguments
-        hides = last.function == "where" and list(last.operands[:2]) == arguments[::-1]
-        if not (adds or (hides and core.constant_of(last.operands[2]) == -math.inf)):
-            return None
-    if not op.zero_masked_rows or len(op.results) > 1 or len(op.returned) > 1:
-        return None
-    if op.type.dtype is not type_of(q).dtype:
-        return None
-    shape = op.type.shape
-    rank = len(shape)
-    # The fused kernels of the vendor put the heads inside the sequence.
-    strides = indexing.dense_strides(shape, (*range(rank - 3), rank - 2, rank - 3, rank - 1))
-    return vendor_call(
-        build,
-        "scaled_dot_product_attention",
-        tensor(op.type.dtype, shape, strides),
-        *(q, k, v, masks[0] if op.has_modifier else None, 0.0, op.causal),
-        scale=op.scale,
-        enable_gqa=type_of(k).shape[-3] != shape[-3],
-    )
 
 
 def _inlined(op: graph.KeyLoop, scores: list[SSAValue], build: Builder) -> list[SSAValue]:

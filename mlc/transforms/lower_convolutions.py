@@ -14,7 +14,7 @@ from mlc.dialects.expr import Size
 from mlc.dialects.op import Op
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
-from mlc.targets import SECONDS_PER_VENDOR_CALL, target_of
+from mlc.targets import SECONDS_PER_VENDOR_CALL, Target, target_of
 from mlc.transforms.fusion.costs import SECONDS_PER_LAUNCH
 from mlc.transforms.layouts import likely_steps
 from mlc.transforms.rewriting import rewrite, through_views
@@ -28,6 +28,7 @@ _TERMS_PER_SECOND = 3e12
 _SECTOR_BYTES = 32
 
 Lowering = Callable[[SSAValue, SSAValue, Patches, Builder, core.Sizes], SSAValue]
+"""Takes an image `[N, H, W, C]` and filters `[O, R, S, C]`, and gives each pixel's outputs."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +51,12 @@ class LowerConvolutions(ModulePass):
             outputs, *window, channels = type_of(weight).shape
             if not all(isinstance(size, int) and size > 0 for size in (*window, channels)):
                 return None
-            steps = ((1, *op.stride), (0, *op.padding), (1, *op.dilation))
-            patches = Patches(*(pair[-2:] for pair in (tuple(window), *steps)))  # pyright: ignore
-            lowering: Lowering | None = None
-            if op.groups > 1 and channels == 1 and patches.taps <= _MOST_DEPTHWISE_TAPS:
-                lowering = _as_reduction
-            elif target.has_kernel(op):
-                lowering = _dense if op.groups == 1 else _for_groups(op, patches, target.sizes)
-            if lowering is None:
+            # A convolution along one dimension has an image of one row.
+            settings = (tuple(window), (1, *op.stride), (0, *op.padding), (1, *op.dilation))
+            patches = Patches._make(setting[-2:] for setting in settings)
+            if (lowering := _choose(op, image, patches, target)) is None:
                 return None
-            is_apart = patches.taps > 1 and not _has_contiguous_rows(weight)
-            if op.type.dtype is DType.f32 and is_apart and lowering is not _as_reduction:
-                # The fp32 main loop has narrow tiles only for filters with contiguous channels.
+            if _needs_filter_copy(weight, patches, lowering):
                 weight = build.materialize(weight)
             batch, _, *spatial = op.type.shape
             result = lowering(image, weight, patches, build, target.sizes)
@@ -69,6 +64,59 @@ class LowerConvolutions(ModulePass):
             return build.permute(result, [0, len(spatial) + 1, *range(1, len(spatial) + 1)])
 
         rewrite(op, lowered)
+
+
+def _choose(
+    op: graph.ConvolutionOp, image: SSAValue, patches: Patches, target: Target
+) -> Lowering | None:
+    outputs, channels = type_of(op.operands[1]).shape[:2]
+    assert isinstance(channels, int)
+    if op.groups > 1 and channels == 1 and patches.taps <= _MOST_DEPTHWISE_TAPS:
+        return _as_reduction
+    if not target.has_kernel(op):
+        return None
+    if op.groups > 1:
+        return _choose_for_groups(op, patches, target.sizes)
+    if patches.rows(type_of(image).shape) == 1 or outputs == 1 or _is_pointwise(patches):
+        return _as_matrix
+    if channels < _FEWEST_CHANNELS:
+        return _as_strips if _overlaps(patches) else _as_matrix
+    return _as_patches if _fits_copy_engine(patches) else _as_matrix
+
+
+def _choose_for_groups(
+    op: graph.ConvolutionOp, patches: Patches, sizes: core.Sizes
+) -> Lowering | None:
+    """The faster way to run a grouped convolution, or None if the vendor's should beat both."""
+    image, weight = map(type_of, op.operands)
+    size, outputs = op.type.dtype.size, sizes.hint(op.type.numel)
+    pixels = sizes.hint(expr.product((op.type.shape[0], *op.type.shape[2:])))
+    columns = max(sizes.hint(op.type.shape[1]) // op.groups, 1)
+    # The time of one pass over the image, over the result, and over the copy of the windows.
+    read, write = (n * size / _BYTES_PER_SECOND for n in (sizes.hint(image.numel), outputs))
+    taps = patches.filter[0] * patches.stride[1] if _overlaps(patches) else patches.taps
+    copy = pixels * taps * sizes.hint(image.shape[1]) * size / _BYTES_PER_SECOND
+    copying = 0 if _is_pointwise(patches) else 2 * copy + SECONDS_PER_LAUNCH
+    terms = outputs * patches.taps * sizes.hint(weight.shape[1])
+    # A group with few outputs fills only a part of each sector that it writes.
+    waste = max(_SECTOR_BYTES / (columns * size), 1)
+    seconds: dict[Lowering | None, float] = {
+        _as_reduction: read + write + terms / _TERMS_PER_SECOND,
+        _as_batch: read + copying + waste * write,
+        # At half the rate of a copy, and with one more pass for the epilogue.
+        None: SECONDS_PER_VENDOR_CALL + 2 * (read + write) + 2 * write,
+    }
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _needs_filter_copy(weight: SSAValue, patches: Patches, lowering: Lowering) -> bool:
+    """Whether a matmul is better off with a copy of the filters that has the channels innermost."""
+    if lowering is _as_reduction or patches.taps == 1 or _has_contiguous_rows(weight):
+        return False
+    if type_of(weight).dtype is DType.f32:  # Its main loop has narrow tiles only for such filters.
+        return True
+    # The copy that this matmul needs in any case then reads and writes each filter in one piece.
+    return lowering is _as_patches and type_of(weight).shape[3] % 8 == 0
 
 
 def _has_contiguous_rows(value: SSAValue) -> bool:
@@ -91,29 +139,6 @@ def _windows(image: SSAValue, patches: Patches, build: Builder) -> SSAValue:
     shape = (*patches.pixels(source), *patches.filter, source[3])
     n, p, q, r, s, c = indexing.identity(shape)
     return build.pad(image, (n, patches.source(0, p, r), patches.source(1, q, s), c), shape, 0)
-
-
-def _for_groups(op: graph.ConvolutionOp, patches: Patches, sizes: core.Sizes) -> Lowering | None:
-    """The faster way to run a grouped convolution, or None if the vendor's should beat both."""
-    image, weight = map(type_of, op.operands)
-    size, outputs = op.type.dtype.size, sizes.hint(op.type.numel)
-    pixels = sizes.hint(expr.product((op.type.shape[0], *op.type.shape[2:])))
-    columns = max(sizes.hint(op.type.shape[1]) // op.groups, 1)
-    # The time of one pass over the image, over the result, and over the copy of the windows.
-    read, write = (n * size / _BYTES_PER_SECOND for n in (sizes.hint(image.numel), outputs))
-    taps = patches.filter[0] * patches.stride[1] if _overlaps(patches) else patches.taps
-    copy = pixels * taps * sizes.hint(image.shape[1]) * size / _BYTES_PER_SECOND
-    copying = 0 if _is_pointwise(patches) else 2 * copy + SECONDS_PER_LAUNCH
-    terms = outputs * patches.taps * sizes.hint(weight.shape[1])
-    # A group with few outputs fills only a part of each sector that it writes.
-    waste = max(_SECTOR_BYTES / (columns * size), 1)
-    seconds: dict[Lowering | None, float] = {
-        _as_reduction: read + write + terms / _TERMS_PER_SECOND,
-        _as_batch: read + copying + waste * write,
-        # At half the rate of a copy, and with one more pass for the epilogue.
-        None: SECONDS_PER_VENDOR_CALL + 2 * (read + write) + 2 * write,
-    }
-    return min(seconds, key=seconds.__getitem__)
 
 
 def _as_reduction(
@@ -158,41 +183,38 @@ def _as_batch(
     return build.permute(build.matmul(left, right, dtype), [*order[1:3], 0, 3])
 
 
-def _dense(
-    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, _: core.Sizes
+def _as_patches(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, sizes: core.Sizes
 ) -> SSAValue:
-    source, dtype = type_of(image).shape, type_of(image).dtype
-    outputs, channels, rows = (
-        type_of(weight).shape[0],
-        type_of(weight).shape[3],
-        patches.rows(source),
-    )
-    assert isinstance(channels, int)
-    if channels < _FEWEST_CHANNELS and _overlaps(patches) and rows != 1 and outputs != 1:
-        left, filters = _strips(image, weight, patches, build)
-        right = build.transpose(build.reshape(filters, (1, *type_of(filters).shape)))
-        single = Patches((1, 1), (1, 1), (0, 0), (1, 1))._asdict()
-        product = graph.MatmulOp([left, right], tensor(dtype, (rows, outputs)), patches=single)
-        return build.add(product).result
-    if (
-        _is_pointwise(patches)
-        or channels < _FEWEST_CHANNELS
-        or rows == 1
-        or outputs == 1
-        or not _fits_copy_engine(patches)
-    ):
-        # Unless this is a plain view, fusion writes the windows out as a matrix.
-        depth = patches.taps * channels
-        left = build.reshape(_windows(image, patches, build), (rows, depth))
-        return build.matmul(left, build.transpose(build.reshape(weight, (outputs, depth))), dtype)
-    if patches.taps > 1 and channels % 8 == 0 and not _has_contiguous_rows(weight):
-        # The copy that the matmul needs then reads and writes each filter in one piece.
-        weight = build.materialize(weight)
+    """The main loop reads the windows from the image itself."""
+    outputs, _, _, channels = type_of(weight).shape
     taps = build.permute(build.reshape(weight, (outputs, patches.taps, channels)), [1, 2, 0])
-    product = graph.MatmulOp(
-        [image, taps], tensor(dtype, (rows, outputs)), patches=patches._asdict()
-    )
-    return build.add(product).result
+    return _patch_matmul(image, taps, patches, build)
+
+
+def _as_strips(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, sizes: core.Sizes
+) -> SSAValue:
+    left, filters = _strips(image, weight, patches, build)
+    right = build.transpose(build.reshape(filters, (1, *type_of(filters).shape)))
+    return _patch_matmul(left, right, Patches((1, 1), (1, 1), (0, 0), (1, 1)), build)
+
+
+def _as_matrix(
+    image: SSAValue, weight: SSAValue, patches: Patches, build: Builder, sizes: core.Sizes
+) -> SSAValue:
+    """Unless the windows are a plain view, fusion writes them out as a matrix."""
+    source, (outputs, *_, channels) = type_of(image), type_of(weight).shape
+    depth = patches.taps * channels
+    left = build.reshape(_windows(image, patches, build), (patches.rows(source.shape), depth))
+    right = build.transpose(build.reshape(weight, (outputs, depth)))
+    return build.matmul(left, right, source.dtype)
+
+
+def _patch_matmul(image: SSAValue, taps: SSAValue, patches: Patches, build: Builder) -> SSAValue:
+    source = type_of(image)
+    result = tensor(source.dtype, (patches.rows(source.shape), type_of(taps).shape[2]))
+    return build.add(graph.MatmulOp([image, taps], result, patches=patches._asdict())).result
 
 
 def _strips(
@@ -235,6 +257,5 @@ def _overlaps(patches: Patches) -> bool:
 
 
 def _fits_copy_engine(patches: Patches) -> bool:
-    return (
-        max(patches.stride) <= 8 and max(*patches.padding, patches.reach(0), patches.reach(1)) < 128
-    )
+    farthest = max(*patches.padding, patches.reach(0), patches.reach(1))
+    return max(patches.stride) <= 8 and farthest < 128

@@ -14,8 +14,13 @@ from mlc.dialects.core import constant_of
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms import layouts
-from mlc.transforms.rewriting import attention_like, map_operands, rewrite, through_views
-from mlc.transforms.simplify import without_repeats
+from mlc.transforms.rewriting import (
+    attention_like,
+    map_operands,
+    rewrite,
+    through_views,
+    without_repeats,
+)
 
 _FEWEST_SHARING = 4
 """Reading a mask once more costs little only if this many scores share each of its elements."""

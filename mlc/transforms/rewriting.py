@@ -6,11 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, erase
 from mlc.dialects.indexing import Bound, Index, Shape
+from mlc.dialects.literals import symbols_in
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 
@@ -119,6 +120,26 @@ def map_operands(value: SSAValue, function: str) -> list[SSAValue]:
     """What `value` is that function of, or nothing if it is not."""
     op = value.owner
     return list(op.operands) if isinstance(op, core.MapOp) and op.function == function else []
+
+
+def without_repeats(value: SSAValue, build: Builder) -> SSAValue:
+    """The value with size 1 along the dimensions where nothing varies."""
+    shape = type_of(value).shape
+    if not shape:
+        return value
+    source, index = through_views(value)
+    match producer := source.owner:
+        case core.ConstantOp():
+            return build.constant(producer.value, producer.type.dtype)
+        case core.IndexOp():
+            used = expr.symbols(indexing.at(producer.value, index))
+        case _:
+            if isinstance(source, BlockArgument):  # It may have been broadcast by its strides.
+                index = tuple(i for i, step in zip(index, type_of(source).strides) if step != 0)
+            used = symbols_in(index)
+    names = indexing.dim_names(len(shape))
+    narrow = tuple(size if name in used else 1 for name, size in zip(names, shape))
+    return build.view(value, indexing.identity(narrow), narrow)
 
 
 def finite_size(value: SSAValue, build: Builder) -> SSAValue:

@@ -13,7 +13,7 @@ from mlc.dialects.indexing import Shape
 from mlc.dialects.literals import substituted
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
-from mlc.transforms.legalize import vendor_attention, vendor_call, vendor_convolution
+from mlc.transforms.vendor_calls import vendor_attention, vendor_call, vendor_convolution
 
 
 class _Result(NamedTuple):

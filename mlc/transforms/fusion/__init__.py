@@ -101,8 +101,7 @@ class _FunctionFuser:
         """The value with its own shape, for an extern or the caller."""
         if isinstance(value.type, SizeType):
             return self.build.add(core.SizeOp((), value.type)).result
-        place = self.nodes.places.get(value) or self.nodes.window(value)
-        assert place is not None
+        place = self.nodes.places.of_operand(value)
         buffer = self.buffers[place.root]
         wanted = tensor(type_of(value).dtype, type_of(value).shape, place.strides)
         if buffer.type == wanted and place.start == 0 and place.root is value:
@@ -116,14 +115,16 @@ class _FunctionFuser:
             built.kernel.symbol = f"{_describe(built.kernel)}_{len(self.definitions)}"
             self.module.body.block.insert_op_before(built.kernel, self.function)
             self.definitions[key] = built.kernel
+        operands = [self.buffers[root] for root in built.inputs]
         targets = [self.buffers[target] for target, _ in built.updated]
-        call = fused.CallOp(
-            [*(self.buffers[root] for root in built.inputs), *targets],
-            [*(t.type for t in targets), *(self.nodes.buffer_type(v[0]) for v in built.outputs)],
-            callee=self.definitions[key].symbol,
-        )
-        held = [*([value] if value else [] for _, value in built.updated), *built.outputs]
-        for values, result in zip(held, self.build.add(call).results):
+        types = [target.type for target in targets]
+        types += [self.nodes.places.buffer_type(values[0]) for values in built.outputs]
+        callee = self.definitions[key].symbol
+        call = self.build.add(fused.CallOp(operands + targets, types, callee=callee))
+        for (_, value), result in zip(built.updated, call.results):
+            if value is not None:
+                self.buffers[value] = result
+        for values, result in zip(built.outputs, call.results[len(targets) :]):
             self.buffers.update(dict.fromkeys(values, result))
         return call, built.kernel
 

@@ -1,5 +1,6 @@
 """Step three of fusion: a group as a `fused.kernel`."""
 
+import math
 from collections.abc import Sequence
 
 from xdsl.ir import Block, SSAValue
@@ -64,14 +65,14 @@ class KernelBuilder:
         return self.inputs[root]
 
     def _buffer(self, root: SSAValue, position: int, name: str) -> SSAValue:
-        buffer = self.nodes.buffer_type(root)
+        buffer = self.nodes.places.buffer_type(root)
         argument = self.block.insert_arg(tensor(buffer.dtype, (buffer.span,)), position)
         argument.name_hint = name
         return argument
 
     def _store(self, result: SSAValue, index: Index, scope: "_Scope") -> None:
         value, address = scope.members[result], self.nodes.places[result].address(index)
-        key = (value, address, self.nodes.buffer_type(result).span)
+        key = (value, address, self.nodes.places.buffer_type(result).span)
         if any(isinstance(op, graph.ScatterOp) and op.source is result for op in users(result)):
             key = (result, *key[1:])  # It is about to be overwritten, so it shares with nothing.
         # Values share a buffer if they would fill it alike, but each new tensor has its own.
@@ -80,26 +81,26 @@ class KernelBuilder:
         if twins is not None and not (is_new(result) and is_new(twins[0])):
             twins.insert(0 if is_new(result) else len(twins), result)
             return
-        self.outputs.append(self._stores.setdefault(key, [result]) if twins is None else [result])
+        self.outputs.append([result])
+        self._stores.setdefault(key, self.outputs[-1])
         buffer = self._buffer(result, len(self.block.args), "out")
         scope.build.add(fused.StoreOp([buffer, value], address=[address]))
 
     def _update(self, node: Node, scope: "_Scope") -> None:
         op, target = node.op, node.op.operands[0]
         value, *lookups = (scope.value(x, i, ()) for x, i, _ in operands_at(op, node.index))
-        index, checks = (
-            looked_up(op, node.index) if isinstance(op, graph.ScatterOp) else (node.index, ())
-        )
+        index, checks, combine = node.index, (), None
+        if isinstance(op, graph.ScatterOp):
+            (index, checks), combine = looked_up(op, node.index), op.combine
         buffer = self._buffer(target, len(self.inputs) + len(self.updated), "out")
         self.updated.append((target, op.result if op.results else None))
         address = self.nodes.places[target].address(index)
         store = fused.StoreOp([buffer, value, *lookups], address=[address], checks=checks)
-        store.combine = op.combine if isinstance(op, graph.ScatterOp) else None
+        store.combine = combine
         scope.build.add(store)
 
     def _window(self, value: SSAValue, scope: "_Scope") -> SSAValue:
-        place = self.nodes.places.get(value) or self.nodes.window(value)
-        assert place is not None
+        place = self.nodes.places.of_operand(value)
         shape = type_of(value).shape
         # The stride of a dimension of size 1 means nothing, so it must not tell kernels apart.
         strides = tuple(0 if n == 1 and s != 1 else s for n, s in zip(shape, place.strides))
@@ -117,9 +118,8 @@ class KernelBuilder:
             op = kind(windows, accumulators, self._region(first), **first.literals)
         else:
             operands = [first.operands[0], *(node.op.operands[1] for node in anchors)]
-            op = fused.MatmulOp(
-                [self._window(x, scope) for x in operands], accumulators, **first.literals
-            )
+            windows = [self._window(x, scope) for x in operands]
+            op = fused.MatmulOp(windows, accumulators, **first.literals)
         for result, found in zip(results, scope.build.add(op).results):
             scope.members[result] = scope.build.cast(found, type_of(result).dtype)
 
@@ -180,13 +180,12 @@ class _Scope:
         match op:
             case graph.ViewOp() | graph.MaterializeOp():
                 result = operands[0]
-            case graph.PadOp() | graph.ConcatOp():
-                is_pad = isinstance(op, graph.PadOp)
-                result = (
-                    self.add(core.ConstantOp((), element, value=op.fill))
-                    if is_pad
-                    else operands.pop()
-                )
+            case graph.PadOp():
+                fill = self.add(core.ConstantOp((), element, value=op.fill))
+                ((_, _, bounds),) = reads
+                result = self._select(bounds, operands[0], fill)
+            case graph.ConcatOp():
+                result = operands.pop()
                 for part, (_, _, bounds) in reversed(list(zip(operands, reads))):
                     result = self._select(bounds, part, result)
             case graph.GatherOp():
@@ -207,8 +206,8 @@ class _Scope:
         return result
 
     def _select(self, bounds: Guards, inside: SSAValue, outside: SSAValue) -> SSAValue:
-        load, fill = inside.owner, outside.owner
-        is_zero = isinstance(fill, core.ConstantOp) and repr(float(fill.exact)) == "0.0"
+        load, fill = inside.owner, core.constant_of(outside)
+        is_zero = fill == 0 and math.copysign(1, fill) > 0
         guards = load.guards if isinstance(load, fused.LoadOp) and is_zero else ()
         if set(freeze(bounds)) <= set(guards):
             return inside  # A load already gives 0 where its guards fail.

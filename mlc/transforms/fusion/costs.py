@@ -53,17 +53,17 @@ def stored_values(ops: Sequence[Op], model: CostModel) -> set[SSAValue]:
         count = sizes.hint(op.type.numel)
         recipe = _Recipe(_instructions(op))
         for operand in dict.fromkeys(op.operands):
-            inner = recipes.get(operand) or _Recipe(
-                _LOAD_INSTRUCTIONS, {operand: count}, {operand: True}
-            )
+            inner = recipes.get(operand)
+            if inner is None:
+                inner = _Recipe(_LOAD_INSTRUCTIONS, {operand: count}, {operand: True})
             is_alone = len(users(operand)) == 1
             recipe.instructions += inner.instructions
             for source, read in inner.sources.items():
                 recipe.sources[source] = min(read, count, sizes.hint(type_of(source).span))
                 recipe.alone[source] = is_alone and inner.alone[source]
-        is_worth_it = isinstance(op, graph.INLINABLE) and model.stores(
-            op, _pays_to_store(op, recipe, stored, sizes)
-        )
+        is_worth_it = False
+        if isinstance(op, graph.INLINABLE):
+            is_worth_it = model.stores(op, _pays_to_store(op, recipe, stored, sizes))
         if is_worth_it or op.result in addressed:
             stored.add(op.result)
         else:
@@ -112,10 +112,9 @@ def _pays_to_store(op: Op, recipe: _Recipe, stored: set, sizes: core.Sizes) -> b
     if recipe.instructions > (_MOST_REPEATED if len(demands) > 1 else _MOST_INLINED):
         return True
     repeats = (sum(demands) - count) * recipe.instructions * SECONDS_PER_INSTRUCTION
+    is_slow = repeats > SECONDS_PER_LAUNCH and recipe.instructions > _HIDDEN
     is_broadcast = max(demands, default=0) > count
-    return is_broadcast and (
-        rides or (repeats > SECONDS_PER_LAUNCH and recipe.instructions > _HIDDEN)
-    )
+    return is_broadcast and (rides or is_slow)
 
 
 def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:
@@ -129,8 +128,8 @@ def _demands(value: SSAValue, sizes: core.Sizes) -> list[int]:
             found.append(own * max(padded // own, 1))
         elif isinstance(user, graph.KeyLoop):
             found.append(sizes.hint(expr.product(user.score_shape)))
+        elif isinstance(user, core.MapOp):
+            found.append(sizes.hint(user.type.numel))
         else:
-            found.append(
-                sizes.hint(type_of(user.result if isinstance(user, core.MapOp) else value).numel)
-            )
+            found.append(sizes.hint(type_of(value).numel))
     return found

@@ -124,19 +124,13 @@ class _Grouper:
 
     def join_sibling(self, node: Node, group: Group) -> None:
         """Matmuls with one left operand, and right operands laid out alike, run side by side."""
-        left, right = (self.nodes.places.get(x) or self.nodes.window(x) for x in node.op.operands)
-        assert right is not None
-        key = (
-            left,
-            type_of(node.op.operands[0]),
-            node.domain,
-            right.strides,
-            repr(node.op.literals),
-        )
+        left, right = map(self.nodes.places.of_operand, node.op.operands)
+        kind = type_of(node.op.operands[0])
+        key = (left, kind, node.domain, right.strides, node.op.literals_text)
         if sibling := self.siblings.get(key):
             first = self.groups[sibling]
             # A tile takes at least 64 columns of such an operand, and fp32 has room for one.
-            is_wide = type_of(node.op.operands[0]).dtype is DType.f32 and right.strides[-1] == 1
+            is_wide = kind.dtype is DType.f32 and right.strides[-1] == 1
             if len(first.anchors) < (1 if is_wide else _MOST_MATMULS) and first not in group.inputs:
                 self.merge_if_ordered(first, group)
         self.siblings[key] = node

@@ -56,6 +56,6 @@ def _sees_final_value(user: Operation, value: SSAValue) -> bool:
 
 
 def _is_dense(value: SSAValue) -> bool:
-    return not isinstance(value.owner, graph.MaterializeOp) or (
-        type_of(value).span == type_of(value).numel
-    )
+    """Only a copy can have been given gaps or repeats."""
+    kind = type_of(value)
+    return kind.span == kind.numel or not isinstance(value.owner, graph.MaterializeOp)

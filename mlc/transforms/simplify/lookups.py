@@ -9,7 +9,7 @@ from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, users
 from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.literals import symbols_in
-from mlc.dialects.types import DType, tensor, type_of
+from mlc.dialects.types import tensor, type_of
 from mlc.transforms.rewriting import looked_up, map_operands, through_views
 
 _FEWEST_SKIPPED = 4
@@ -107,31 +107,3 @@ def scatter_late(op: core.MapOp, build: Builder) -> SSAValue | None:
             operands = [build.map("add", scatter.source, other), *scatter.operands[1:]]
             return build.like(scatter, operands, op.type)
     return None
-
-
-def scatter_in_order(op: graph.ScatterOp, build: Builder) -> SSAValue | None:
-    """PyTorch's own kernel, which sorts, where the order of the writes could change the result."""
-    source, values, *lookups = op.operands
-    may_collide = any(type_of(lookup).numel != 1 for lookup in lookups)
-    if not (op.type.dtype.is_float if op.combine else may_collide):
-        return None
-    shape, total = type_of(values).shape, op.type.numel
-    index, checks = looked_up(op, indexing.identity(shape))
-    address = indexing.flatten(index, op.type.shape)
-    zeros = {f"i{number}": 0 for number in range(len(lookups))}
-    start = expr.substitute(address, zeros)
-    addresses, inside = build.index(start, shape), build.constant(True, DType.i1)
-    for name, lookup, size in zip(zeros, lookups, checks):
-        step = build.index(expr.substitute(address, zeros | {name: 1}) - start)
-        addresses = build.map("add", addresses, build.map("mul", lookup, step))
-        tests = build.map("ge", lookup, 0), build.map("lt", lookup, build.index(size))
-        inside = build.map("bitwise_and", inside, build.map("bitwise_and", *tests))
-    addresses = build.map("where", inside, addresses, build.index(total))
-    call = core.ExternOp(
-        [build.reshape(source, (total,)), addresses, values],
-        tensor(op.type.dtype, (total,)),
-        operator="aten.index_put.default",
-        args=[{"operand": 0}, [{"operand": 1}], {"operand": 2}, bool(op.combine)],
-        vendor=True,
-    )
-    return build.reshape(build.add(call).result, op.type.shape)
