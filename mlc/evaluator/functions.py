@@ -13,15 +13,28 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, fused, graph, host, indexing, kernel
 from mlc.dialects.expr import Expr
 from mlc.dialects.functions import INIT, init_operands
+from mlc.dialects.indexing import Bound
 from mlc.dialects.op import Op
 from mlc.dialects.types import SizeType, TensorType, type_of
 from mlc.errors import UnsupportedError
-from mlc.evaluator import values as arithmetic
+from mlc.evaluator import arithmetic
 from mlc.evaluator.kernels import run_kernel
-from mlc.evaluator.values import Values, concrete, integer, run_region, torch_dtype
+from mlc.evaluator.values import (
+    Values,
+    check_indices,
+    concrete,
+    grid,
+    holds,
+    integer,
+    run_region,
+    strided,
+    torch_dtype,
+)
 
 Watch = Callable[[Op, Sequence[Any]], None]
 """Sees each op of a function, with its operands, just before it runs."""
+_POISON = 255
+"""Each byte of memory that nothing has written. A float made of these is a NaN."""
 
 
 def evaluate(
@@ -72,7 +85,7 @@ class _FunctionEvaluator:
         self.assignments: list[tuple[Tensor, Tensor]] = []
         temporaries = [op for op in function.body.ops if isinstance(op, host.TemporaryOp)]
         ends = concrete([op.offset + host.arena_bytes(op.type) for op in temporaries], sizes)
-        self.arena = torch.full((max(ends, default=0),), 255, dtype=torch.uint8, device="cpu")
+        self.arena = torch.full((max(ends, default=0),), _POISON, dtype=torch.uint8, device="cpu")
 
     def step(self, op: Op) -> Any:
         operands = [self.values[operand] for operand in op.operands]
@@ -80,7 +93,7 @@ class _FunctionEvaluator:
             case core.SizeOp() if isinstance(op.result.type, SizeType):
                 return expr.evaluate(op.result.type.data, self.sizes)
             case core.StridedOp():
-                return arithmetic.strided(op, operands[0], self.sizes)
+                return strided(op, operands[0], self.sizes)
             case core.ExternOp():
                 return self.extern(op, operands)
             case graph.MaterializeOp():
@@ -119,15 +132,7 @@ class _FunctionEvaluator:
                 arithmetic.store(result.view(-1), addresses, values, op.combine)
                 return result
             case graph.PadOp():
-                source, index = operands[0], self.positions(op, shape, [])
-                fill = torch.tensor(op.type.dtype.convert(op.fill), dtype=source.dtype)
-                inside = [(i >= 0) & (i < size) for i, size in zip(index, source.shape)]
-                wanted = torch.stack(inside).all(0) if inside else torch.tensor(True)
-                return (
-                    torch.where(wanted, source[tuple(i * wanted for i in index)], fill)
-                    if source.numel()
-                    else fill
-                )
+                return self.pad(op, operands[0], shape)
             case graph.ViewOp() if (window := self.window(op, operands[0], shape)) is not None:
                 is_returned = any(isinstance(x.operation, core.ReturnOp) for x in op.result.uses)
                 return window.clone() if is_returned else window
@@ -145,6 +150,15 @@ class _FunctionEvaluator:
                 steps = (op.stride, op.padding, op.dilation, False, [0] * len(op.stride), op.groups)
                 return arithmetic.summed(torch.convolution, operands[0], operands[1], None, *steps)
         return arithmetic.elementwise(op, self.values, self.names(shape))
+
+    def pad(self, op: graph.PadOp, source: Tensor, shape: list[int]) -> Tensor:
+        fill = torch.tensor(op.type.dtype.convert(op.fill), dtype=source.dtype)
+        if source.numel() == 0:
+            return fill
+        names = self.names(shape)
+        inside = holds(list(map(Bound, op.index, source.shape)), names)
+        index = tuple(integer(i, names).expand(shape) * inside for i in op.index)
+        return torch.where(inside, source[index], fill)
 
     def window(self, op: graph.ViewOp, source: Tensor, shape: list[int]) -> Tensor | None:
         """The view without a gather, if strides can express it."""
@@ -167,7 +181,7 @@ class _FunctionEvaluator:
         return [x.to(torch_dtype(type_of(result).dtype)) for x, result in zip(found, op.results)]
 
     def names(self, shape: Sequence[int]) -> dict[str, Any]:
-        return self.sizes | arithmetic.grid(indexing.dim_names(len(shape)), shape)
+        return self.sizes | grid(indexing.dim_names(len(shape)), shape)
 
     def positions(
         self, op: graph.IndexedOp, shape: Sequence[int], lookups: list[Tensor]
@@ -175,15 +189,13 @@ class _FunctionEvaluator:
         names = self.names(shape) | {f"i{number}": value for number, value in enumerate(lookups)}
         index = tuple(integer(value, names).expand(shape) for value in op.index)
         for position, size in zip(index, self.values[op.source].shape):
-            arithmetic.check_indices(position, size, not isinstance(op, graph.PadOp))
+            check_indices(position, size)
         return index
 
     def allocate(self, value: SSAValue) -> Tensor:
         kind = type_of(value)
-        memory = torch.full(
-            (expr.evaluate(kind.span * kind.dtype.size, self.sizes),), 255, dtype=torch.uint8
-        )
-        return self.typed(memory, kind)
+        count = expr.evaluate(kind.span * kind.dtype.size, self.sizes)
+        return self.typed(torch.full((count,), _POISON, dtype=torch.uint8), kind)
 
     def typed(self, memory: Tensor, kind: TensorType) -> Tensor:
         shape, strides = (concrete(sizes, self.sizes) for sizes in (kind.shape, kind.strides))
@@ -218,12 +230,13 @@ class _FunctionEvaluator:
 
         keywords = {key: argument(value) for key, value in (op.kwargs or {}).items()}
         returned = _operator(op.operator)(*argument(op.args), **keywords)
-        self.arena.fill_(255)  # Other programs may have used it meanwhile.
+        self.arena.fill_(_POISON)  # Other programs may have used it meanwhile.
         tensors = [tensor for tensor in tree_leaves(returned) if tensor is not None]
-        return [
-            tensor
-            if list(tensor.stride()) == concrete(type_of(result).strides, self.sizes)
-            and tensor.dtype is torch_dtype(type_of(result).dtype)
-            else self.in_layout(result, tensor)
-            for result, tensor in zip(op.results, tensors)
-        ]
+        return [self.as_declared(result, tensor) for result, tensor in zip(op.results, tensors)]
+
+    def as_declared(self, result: SSAValue, tensor: Tensor) -> Tensor:
+        """The tensor, copied if it has another type or other strides than the IR says."""
+        kind = type_of(result)
+        has_strides = list(tensor.stride()) == concrete(kind.strides, self.sizes)
+        fits = has_strides and tensor.dtype is torch_dtype(kind.dtype)
+        return tensor if fits else self.in_layout(result, tensor)

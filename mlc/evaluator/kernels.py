@@ -3,17 +3,29 @@
 A tiled kernel runs over whole tiles, past the end of its domain, so a missing guard shows.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlc.dialects import core, fused, graph, kernel, tiled
+from mlc.dialects import core, expr, fused, graph, kernel, tiled
 from mlc.dialects.op import Op
 from mlc.errors import KernelError
-from mlc.evaluator import values as arithmetic
-from mlc.evaluator.values import Names, Values, concrete, integer, run_region, torch_dtype
+from mlc.evaluator import arithmetic
+from mlc.evaluator.values import (
+    Names,
+    Values,
+    check_indices,
+    concrete,
+    grid,
+    holds,
+    integer,
+    run_region,
+    strided,
+    torch_dtype,
+)
 
 
 def run_kernel(definition: kernel.Kernel, buffers: Sequence[Tensor], sizes: Names) -> None:
@@ -23,9 +35,8 @@ def run_kernel(definition: kernel.Kernel, buffers: Sequence[Tensor], sizes: Name
 
 
 def _padded(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    return torch.nn.functional.pad(
-        tensor, (0, columns - tensor.size(-1), 0, rows - tensor.size(-2))
-    )
+    margins = (0, columns - tensor.size(-1), 0, rows - tensor.size(-2))
+    return torch.nn.functional.pad(tensor, margins)
 
 
 class _KernelEvaluator:
@@ -33,42 +44,32 @@ class _KernelEvaluator:
         self.kernel = definition
         self.values: Values = {}
         self.tile = definition.tile if isinstance(definition, tiled.KernelOp) else {}
-        self.extents = dict(
-            zip(definition.extents, concrete(list(definition.extents.values()), sizes))
-        )
+        self.extents = {
+            name: expr.evaluate(size, sizes) for name, size in definition.extents.items()
+        }
         self.shape = list(self.extents.values())
         if isinstance(definition, tiled.KernelOp):
             counts = concrete(list(definition.tile_counts.values()), sizes)
             self.shape[-2:] = counts[-2] * self.tile["m"], counts[-1] * self.tile["n"]
-        self.names: dict[str, Any] = {**sizes, **arithmetic.grid(list(self.extents), self.shape)}
+        self.names: dict[str, Any] = {**sizes, **grid(list(self.extents), self.shape)}
 
     def step(self, op: Op) -> Any:
         operands = [self.values[operand] for operand in op.operands]
         match op:
             case core.StridedOp():
-                return arithmetic.strided(op, operands[0], self.names)
+                return strided(op, operands[0], self.names)
             case kernel.Load():
-                address, wanted = self.address(op)
-                found = (
-                    operands[0][address * wanted]
-                    if wanted.any()
-                    else operands[0].new_zeros(address.shape)
-                )
-                return torch.where(wanted, found, torch.zeros_like(found))
+                return self.load(op, operands[0])
             case kernel.Store():
-                parts = (*self.address(op), operands[1])
-                address, wanted, value = (
-                    (x.expand(self.shape) for x in parts)
-                    if op.combine
-                    else torch.broadcast_tensors(*parts)
-                )
-                arithmetic.store(operands[0], address[wanted], value[wanted], op.combine)
+                self.store(op, operands[0], operands[1])
                 return []
-            case fused.ScanOp() | tiled.ScanOp():
-                terms, *before = operands
-                parts = (*(x.expand(self.shape[0], 1) for x in before), terms.expand(self.shape))
-                totals = arithmetic.scan(op, torch.cat(parts, -1), -1)[:, len(before) :]
-                return [totals.to(torch_dtype(op.type.dtype)), *[totals[:, -1:]] * len(before)]
+            case fused.ScanOp():
+                totals = arithmetic.scan(op, operands[0].expand(self.shape), -1)
+                return totals.to(torch_dtype(op.type.dtype))
+            case tiled.ScanOp():
+                terms, before = operands[0].expand(self.shape), operands[1].expand(self.shape[0], 1)
+                totals = arithmetic.scan(op, torch.cat([before, terms], -1), -1)[:, 1:]
+                return [totals.to(torch_dtype(op.type.dtype)), totals[:, -1:]]
             case graph.Reduction():
                 return arithmetic.reduce(op, operands[0].expand(self.shape), [-1])
             case kernel.RunReduce():
@@ -87,11 +88,24 @@ class _KernelEvaluator:
                 return self.loop(op, operands)
         return arithmetic.elementwise(op, self.values, self.names)
 
+    def load(self, op: kernel.Load, buffer: Tensor) -> Tensor:
+        address, wanted = self.address(op)
+        zeros = buffer.new_zeros(address.shape)
+        return torch.where(wanted, buffer[address * wanted], zeros) if wanted.any() else zeros
+
+    def store(self, op: kernel.Store, buffer: Tensor, value: Tensor) -> None:
+        parts = torch.broadcast_tensors(*self.address(op), value)
+        if op.combine:  # Every point counts, even if it does what its neighbour does.
+            parts = [part.expand(self.shape) for part in parts]
+        address, wanted, value = parts
+        arithmetic.store(buffer, address[wanted], value[wanted], op.combine)
+
     def address(self, op: kernel.Access) -> tuple[Tensor, ...]:
-        wanted = arithmetic.holds(op.guards, self.names)
+        """Where the op goes at each point, and whether it does."""
+        wanted = holds(op.guards, self.names)
         lookups = {f"i{number}": self.values[lookup] for number, lookup in enumerate(op.lookups)}
         for lookup, size in zip(lookups.values(), op.checks):
-            arithmetic.check_indices(lookup, integer(size, self.names), wanted)
+            check_indices(lookup, integer(size, self.names), wanted)
         address = integer(op.offset, self.names | lookups)
         is_outside = (address < 0) | (address >= self.values[op.buffer].numel())
         if (is_outside & wanted).any() and 0 not in self.shape:
@@ -100,7 +114,7 @@ class _KernelEvaluator:
 
     def weigh(self, op: graph.KeyLoop, scores: list[Tensor]) -> list[Tensor]:
         (rows, keys), step = scores[0].shape[-2:], self.tile.get("k", 1)
-        tiles = [_padded(x, self.shape[-2], -(-keys // step) * step) for x in scores]
+        tiles = [_padded(x, self.shape[-2], math.ceil(keys / step) * step) for x in scores]
         self.names["k"] = torch.arange(tiles[0].size(-1))
         weights = run_region(op.body, tiles, self.values, self.step)
         return [x.expand_as(tiles[0])[..., :rows, :keys] for x in weights]
