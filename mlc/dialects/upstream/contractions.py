@@ -41,10 +41,8 @@ def contraction(
         return None
     if any(len(expr.symbols(position)) > 1 for position in b.at):
         a, b = b, a
-    batch, rows, columns = (
-        sorted(loops - reduced)
-        for loops in (a.loops & b.loops, a.loops - b.loops, b.loops - a.loops)
-    )
+    batch = sorted((a.loops & b.loops) - reduced)
+    rows, columns = sorted(a.loops - b.loops), sorted(b.loops - a.loops)
     windows = [dim for dim, position in enumerate(a.at) if len(expr.symbols(position)) > 1]
     own = type_of(a.value).dtype
     if windows or own is not type_of(b.value).dtype or dtype is not own.widened:

@@ -51,8 +51,10 @@ def affine(map: AffineMap, operands: Sequence[Any]) -> tuple[Any, ...]:
     def walk(node: Any) -> Size:
         if isinstance(node, AffineConstantExpr):
             return node.value
-        if isinstance(node, AffineDimExpr | AffineSymExpr):
-            return operands[node.position + isinstance(node, AffineSymExpr) * map.num_dims]
+        if isinstance(node, AffineDimExpr):
+            return operands[node.position]
+        if isinstance(node, AffineSymExpr):
+            return operands[map.num_dims + node.position]
         a, b, kind = walk(node.lhs), walk(node.rhs), node.kind.name
         if kind in ("Add", "Mul"):
             return a + b if kind == "Add" else a * b
@@ -103,7 +105,8 @@ def _window_maps(
     """The name gives the layouts. A capital is the tap of a spatial dimension."""
     spatial = [letter for letter in image if letter in "dhw"]
     weight = "".join(spatial) if kind == "pooling" else weight
-    result = image.replace("c", "f") if "f" in weight else image + "m" * ("m" in weight)
+    multiplier = "m" if "m" in weight else ""
+    result = image.replace("c", "f") if "f" in weight else image + multiplier
     weight = "".join(letter.upper() if letter in spatial else letter for letter in weight)
     at = dict(zip(dict.fromkeys(result + weight), loops))
     steps = (setting(op, key) for key in ("strides", "dilations"))
@@ -115,7 +118,7 @@ def _window_maps(
 
 def named_body(build: Folder, op: Operation, args: list[SSAValue]) -> Term:
     """For an op whose name, or whose `{ arith.addf }`, says what it computes."""
-    name, (*inputs, dtype) = op.name.removeprefix("linalg."), (*args[:-1], type_of(args[-1]).dtype)
+    name, inputs, dtype = op.name.removeprefix("linalg."), args[:-1], type_of(args[-1]).dtype
     if "unsigned" in str(setting(op, "cast")):
         raise Unsupported("unsigned casts")
     if name == "elementwise":
@@ -162,7 +165,7 @@ class Nest:
         """The operands as values that broadcast to the domain."""
 
     def spread(self, access: Access) -> SSAValue:
-        groups = [[loop] * (loop in access.loops) for loop in range(len(self.domain))]
+        groups = [[loop] if loop in access.loops else [] for loop in range(len(self.domain))]
         return access.over(self.build, self.domain, groups)
 
     def result(self, number: int, term: Term) -> SSAValue:
@@ -191,9 +194,8 @@ class Nest:
             raise Unsupported(f"a reduction by {combiner}")
 
         def folded(kind: str, terms: SSAValue) -> SSAValue:
-            return build.reduce(
-                kind, build.expand(terms, self.domain), [*loops], type_of(terms).dtype
-            )
+            terms = build.expand(terms, self.domain)
+            return build.reduce(kind, terms, list(loops), type_of(terms).dtype)
 
         neutral = scalar.reduction_identity(kind, dtype)
         if combiner.endswith("numf"):  # These skip NaNs, and give one only if there is no number.

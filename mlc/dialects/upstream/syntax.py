@@ -19,8 +19,11 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 from mlc.dialects.text import MOST_CHARACTERS, PlacingParser
 from mlc.dialects.upstream.scalars import FUNCTIONS, PREDICATES
 
-_ALIASES = {"return": "func.return"} | {
-    f"util.{x}": f"func.{x}" for x in ("func", "call", "return")
+_ALIASES = {
+    "module": "builtin.module",
+    "call": "func.call",
+    "return": "func.return",
+    **{f"util.{name}": f"func.{name}" for name in ("func", "call", "return")},
 }
 _UNNAMED = ("linalg.index", "linalg.yield")
 _RESOURCE = re.compile(r'(?<![\w.$-])([\w.$-]++)"?\s*+:\s*+"0x[0-9A-Fa-f]{8}([0-9A-Fa-f]*+)"')
@@ -118,13 +121,12 @@ class UpstreamParser(PlacingParser):
         self.supported = supported
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        full = _ALIASES.get(name, "builtin.module" if name == "module" else name)
-        full = "func.call" if name == "call" else full
+        full = _ALIASES.get(name, name)
         if not self.supported(full):
             self.raise_at_name(f"mlc does not support the op {name}", name)
         if full.startswith(("linalg.", "tm_tensor.")) and full not in _UNNAMED:
             return _defined(full, NamedOp)
-        is_scalar = full in PREDICATES or FUNCTIONS.get(full, "where") != "where"
+        is_scalar = full in PREDICATES or (full in FUNCTIONS and full != "arith.select")
         return _defined(full, ScalarOp) if is_scalar else self.ctx.get_op(full)
 
     def _parse_dialect_resource_handle(self, dialect_name: str, interface: Any) -> str:
