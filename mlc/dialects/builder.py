@@ -158,5 +158,12 @@ def erase(op: Operation) -> None:
     op.drop_all_references()
 
 
+def move_before(ops: Sequence[Operation], place: Operation) -> None:
+    assert place.parent is not None
+    for op in ops:
+        op.detach()
+    place.parent.insert_ops_before(ops, place)
+
+
 def users(value: SSAValue) -> list[Operation]:
     return list(dict.fromkeys(use.operation for use in value.uses))

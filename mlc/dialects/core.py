@@ -208,9 +208,8 @@ class MapOp(Op):
             return
         if name == "bitcast":
             pairs = ({DType.f32, DType.i32}, {DType.f64, DType.i64})
-            require(
-                {dtypes[0].widened, result} in pairs, "bitcast pairs f32 with i32, f64 with i64"
-            )
+            is_pair = {dtypes[0].widened, result} in pairs
+            require(is_pair, "bitcast pairs f32 with i32, f64 with i64")
             return
         require(name != "philox" or result is DType.i64, "philox works on i64")
         if name == "where":

@@ -184,11 +184,12 @@ def limits(value: Size) -> tuple[Size, Size]:
     high: Size = 0
     for factors, coefficient in _terms(value):
         if len(factors) > 1 and not all(map(_atom_non_negative, factors)):
-            ends = [_from_terms({factors: 1})] * 2
+            least = most = _from_terms({factors: 1})
         else:
-            ends = [product(_atom_limits(atom)[end] for atom in factors) for end in (0, 1)]
-        low += coefficient * ends[coefficient < 0]
-        high += coefficient * ends[coefficient > 0]
+            ends = [_atom_limits(atom) for atom in factors]
+            least, most = product(end[0] for end in ends), product(end[1] for end in ends)
+        low += coefficient * (least if coefficient > 0 else most)
+        high += coefficient * (most if coefficient > 0 else least)
     return low, high
 
 
@@ -281,8 +282,13 @@ def _from_terms(terms: Terms) -> Size:
     kept = [term for term in terms.items() if term[1]]
     if not any(factors for factors, _ in kept):
         return kept[0][1] if kept else 0
-    kept.sort(key=lambda t: (not t[0], -len(t[0]), -abs(t[1]), [atom.text for atom in t[0]]))
-    return Expr(tuple(kept))
+    return Expr(tuple(sorted(kept, key=_term_order)))
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, int, list[str]]:
+    """Those with the most factors come first, and then those with the largest coefficient."""
+    factors, coefficient = term
+    return -len(factors), -abs(coefficient), [atom.text for atom in factors]
 
 
 def _has_index(value: Size) -> bool:

@@ -159,6 +159,11 @@ class RowOp(Reduction):
     syntax = "#kind % over $dims"
     dims = Property[tuple[int, ...]]()
 
+    @property
+    def is_along_rows(self) -> bool:
+        """Whether it combines the last dimension, and no other."""
+        return self.dims == (len(self.type.shape) - 1,)
+
     def check(self) -> None:
         super().check()
         rank = len(type_of(self.operands[0]).shape)
@@ -346,10 +351,9 @@ class Attention(KeyLoop):
         require(len(self.returned) in (1, 2), "must return a score, or a score and a factor")
         require(all(type_of(x).dtype is DType.i32 for x in self.skipped), "counts of keys are i32")
         sources = [*self.returned[1:], *self.skipped]
+        score = self.body.args[0]
         for value in sources:
-            require(
-                value is not self.body.args[0], "a factor or a count cannot depend on the score"
-            )
+            require(value is not score, "a factor or a count cannot depend on the score")
             sources += value.owner.operands if isinstance(value.owner, Op) else ()
         require(len(self.results) in (1, 3), "gives a result, or that and two statistics")
 

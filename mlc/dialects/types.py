@@ -70,6 +70,7 @@ class DType(Enum):
         if self is DType.f8:  # It has no infinity.
             unit = 2.0 ** (max(math.frexp(value)[1], -5) - 4)
             return math.copysign(min(abs(round(value / unit)) * unit, 448.0), value)
+        # The bits of precision, and the power of 2 from which on values are infinite.
         digits, top = {DType.f16: (11, 16), DType.bf16: (8, 128), DType.f32: (24, 128)}[self]
         unit = 2.0 ** (max(math.frexp(value)[1], 3 - top) - digits)
         rounded = abs(round(value / unit)) * unit

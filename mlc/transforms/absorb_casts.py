@@ -121,7 +121,8 @@ def _rounding(definition: fused.KernelOp, keeps: bool) -> fused.KernelOp:
         replace(window_of(right), build.add(window).result)
         body.erase_arg(old)
         if keeps:
-            (kept := body.insert_arg(old.type, len(body.args))).name_hint = "rounded"
+            kept = body.insert_arg(old.type, len(body.args))
+            kept.name_hint = "rounded"
             copies.append(build.add(core.StridedOp([kept], narrow)).result)
     matmul.operands = [*matmul.operands, *copies]
     return new

@@ -46,7 +46,8 @@ class BatchLaunches(ModulePass):
         for function in core.functions(op):
             roots: dict[SSAValue, SSAValue] = {}
             batches = [_batch_of(inner, roots, definitions) for inner in function.body.ops]
-            batches = _gathered(reversed(_gathered(batches)))[::-1]
+            moved_up = _gathered(batches)
+            batches = _gathered(reversed(moved_up))[::-1]
             if any(len(batch.ops) > 1 for batch in batches):
                 for batch in batches:
                     _place(batch.ops, function.body, definitions)
@@ -72,13 +73,13 @@ def _batch_of(op: Operation, roots: dict[SSAValue, SSAValue], definitions: Defin
     if definition := definitions.editable(op):
         batch.kind = _kind(definition)
         most = _MOST_OPS_WITH_REDUCTIONS if definition.anchor else _MOST_OPS
-        batch.fullness = max(
-            len(definition.body.ops) / most, len(definition.body.args) / kernel.MOST_BUFFERS
-        )
+        body = definition.body
+        batch.fullness = max(len(body.ops) / most, len(body.args) / kernel.MOST_BUFFERS)
     return batch
 
 
 def _kind(definition: fused.KernelOp) -> Hashable:
+    """Short, flat kernels are all of one kind, and any other small kernel is its own."""
     sizes: list[Any] = [type_of(x).span * type_of(x).dtype.size for x in definition.body.args]
     plain = (*core.GENERATED, core.MapOp, kernel.Access, fused.ReduceOp)
     if not all(isinstance(op, plain) for op in definition.body.ops) or definition.size_symbols():
@@ -106,15 +107,17 @@ def _gathered(batches: Iterable[_Batch]) -> list[_Batch]:
         while first < len(slots) and placed[slots[first]].fullness + batch.fullness > 1:
             del slots[first]
         if first < len(slots):
-            host = placed[slot := slots[first]]
+            slot = slots[first]
+            host = placed[slot]
             host.ops += batch.ops
             host.reads |= batch.reads
             host.writes |= batch.writes
             host.fullness += batch.fullness
         else:
-            slots += [] if batch.kind is None else [len(placed)]
             slot = len(placed)
             placed.append(batch)
+            if batch.kind is not None:
+                slots.append(slot)
         written.update(dict.fromkeys(batch.writes, slot))
         touched.update({x: max(touched.get(x, -1), slot) for x in batch.reads | batch.writes})
     return placed
@@ -131,11 +134,14 @@ def _place(ops: list[Any], body: Block, definitions: Definitions) -> None:
     counts = [len(call.operands) for call in calls]
     key = tuple(zip((call.callee for call in calls), counts))
     callee = definitions.define(key, partial(_side_by_side, kernels, counts), calls[0].callee)
-    pairs = list(zip(calls, kernels))
-    inputs = [x for call, own in pairs for x in call.operands[: own.inputs]]
-    targets = [x for call, own in pairs for x in call.operands[own.inputs :]]
-    results = [x for call, own in pairs for x in call.results[: len(call.operands) - own.inputs]]
-    results += [x for call, own in pairs for x in call.results[len(call.operands) - own.inputs :]]
+    inputs, targets, updated, allocated = [], [], [], []
+    for call, own in zip(calls, kernels):
+        count = len(call.operands) - own.inputs
+        inputs += call.operands[: own.inputs]
+        targets += call.operands[own.inputs :]
+        updated += call.results[:count]
+        allocated += call.results[count:]
+    results = updated + allocated
     build = Builder(body)
     build.location = calls[0].location
     new = build.add(fused.CallOp([*inputs, *targets], [x.type for x in results], callee=callee))

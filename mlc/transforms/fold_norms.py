@@ -37,11 +37,8 @@ class FoldNorms(ModulePass):
         frozen, sizes, target = frozen_values(op), core.Sizes(op), target_of(op)
         for left, readers in projections(op, frozen).items():
             is_large = sizes.hint(type_of(left).numel) >= self.fewest
-            if (
-                is_large
-                and len(users(left)) == len(readers)
-                and target.has_kernel(readers[0].matmul)
-            ):
+            is_only_projected = len(users(left)) == len(readers)
+            if is_large and is_only_projected and target.has_kernel(readers[0].matmul):
                 norm = _norm_of(left, frozen)
                 if norm and _can_fold(norm, left):
                     _fold(norm, readers)
@@ -81,7 +78,8 @@ def _norm_of(value: SSAValue, frozen: set[SSAValue]) -> _Norm | None:
     if op.function in ("mul", "div") and is_row and other and not (norm and norm.bias):
         norm = norm or _Norm(inner)
         return replace(norm, scales=(*norm.scales, (op.function, other)))
-    if norm is None or norm.bias or (other and (other not in frozen or set(own[:-1]) - {1})):
+    is_frozen_row = other in frozen and all(size == 1 for size in own[:-1])
+    if norm is None or norm.bias or (other and not is_frozen_row):
         return None
     if op.function == "mul" and other:
         return replace(norm, gains=(*norm.gains, other))
@@ -112,10 +110,7 @@ def _row_sums(norm: _Norm) -> dict[graph.ReduceOp, list[SSAValue]] | None:
         if isinstance(op, core.MapOp | core.ConstantOp):
             pending += [operand for operand in op.operands if operand not in pending]
             continue
-        if not isinstance(op, graph.ReduceOp) or (op.kind, op.dims) != (
-            "sum",
-            (len(op.type.shape) - 1,),
-        ):
+        if not (isinstance(op, graph.ReduceOp) and op.kind == "sum" and op.is_along_rows):
             return None
         match map_operands(op.operands[0], "mul"):
             case [a, b] if a is b and map_operands(a, "sub")[:1] == [x]:
@@ -205,16 +200,14 @@ def _fold(norm: _Norm, readers: list[Projection]) -> None:
             sums = vector(build.reduce("sum", build.map("neg", folded), [1]))
             rest = build.map("fma", shift, sums, rest)
         raw = build.matmul(x, build.transpose(folded), DType.f32)
-        result.replace_all_uses_with(
-            build.map("fma", raw, scale, rest, dtype=type_of(result).dtype)
-        )
+        scaled = build.map("fma", raw, scale, rest, dtype=type_of(result).dtype)
+        result.replace_all_uses_with(scaled)
 
 
 def _unit(weights: list[SSAValue], build: Builder) -> SSAValue:
     """What to divide the weights by, so that fp16 neither overflows nor drops their last bits."""
     largest = build.constant(1e-30, DType.f32)
     for weight in weights:
-        largest = build.map(
-            "maximum", largest, build.reduce("max", finite_size(weight, build), [0, 1])
-        )
+        own = build.reduce("max", finite_size(weight, build), [0, 1])
+        largest = build.map("maximum", largest, own)
     return build.map("mul", largest, 1 / _LARGEST_WEIGHT)

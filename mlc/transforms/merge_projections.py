@@ -30,10 +30,8 @@ class MergeProjections(ModulePass):
         for siblings in projections(op, frozen).values():
             for has_bias in (False, True):
                 alike = [p for p in siblings if bool(p.bias) == has_bias and _is_cut_up(p.result)]
-                if (
-                    len(alike) > 1
-                    and len({(p.matmul.type.dtype, type_of(p.result).dtype) for p in alike}) == 1
-                ):
+                dtypes = {(p.matmul.type.dtype, type_of(p.result).dtype) for p in alike}
+                if len(alike) > 1 and len(dtypes) == 1:
                     _merge(alike)
         if frozen:
             clean_up(op)

@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, fused
+from mlc.dialects.builder import move_before
 from mlc.dialects.collectives import is_start, is_wait
 from mlc.dialects.kernel import kernels_of
 
@@ -46,7 +47,8 @@ class OverlapCollectives(ModulePass):
 
 def _raise(start: Operation, passable: set[Operation]) -> None:
     """The views that are its operands move with it."""
-    moving, needed, place, op = [start], set(start.operands), start, start.prev_op
+    moving, needed = [start], set(start.operands)
+    place, op = start, start.prev_op
     while op and op in passable and not (is_start(op) or is_wait(op)):
         if needed.isdisjoint(op.results):
             place = op
@@ -57,20 +59,15 @@ def _raise(start: Operation, passable: set[Operation]) -> None:
             break
         op = op.prev_op
     if place is not start:
-        _move(moving, place)
+        move_before(moving, place)
 
 
 def _sink(wait: Operation, passable: set[Operation]) -> None:
     place, in_flight = wait.next_op, 1
     while place and place in passable and wait.results[0] not in place.operands:
-        if (in_flight := in_flight + is_start(place)) > _MOST_IN_FLIGHT:
+        in_flight += is_start(place)
+        if in_flight > _MOST_IN_FLIGHT:
             break
         place = place.next_op
-    _move([wait], place)
-
-
-def _move(ops: list[Operation], before: Operation | None) -> None:
-    assert before and before.parent
-    for op in ops:
-        op.detach()
-    before.parent.insert_ops_before(ops, before)
+    assert place is not None  # Nothing passes the return.
+    move_before([wait], place)

@@ -66,18 +66,22 @@ def stretches(
             for place, writes in own
             for other, wrote in used.get(place.root, ())
         ):
-            yield from [together] if together else []
+            if together:
+                yield together
             together, used = [], {}
         together.append(op)
         for place, writes in own:
             used.setdefault(place.root, []).append((place, writes))
-    yield from [together] if together else []
+    if together:
+        yield together
 
 
 def _bytes_of(buffer: SSAValue) -> _Bytes:
     size, root, start = type_of(buffer).dtype.size, buffer, 0
     while isinstance(view := root.owner, core.StridedOp | host.ReuseOp):
-        root, start = view.operands[0], start + getattr(view, "offset", 0) * size
+        root = view.operands[0]
+        if isinstance(view, core.StridedOp):
+            start += view.offset * size
     if isinstance(temporary := root.owner, host.TemporaryOp):
         root, start = None, start + temporary.offset
     return _Bytes(root, start, start + type_of(buffer).span * size)

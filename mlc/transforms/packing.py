@@ -55,8 +55,10 @@ def _packed(buffers: Sequence[Buffer]) -> tuple[int, dict[Buffer, int]]:
             if start - offset >= buffer.size:
                 break
             offset = max(offset, end)
-        begun[buffer.life.start].append(extent := (offset, offset + buffer.size))
+        extent = (offset, offset + buffer.size)
+        begun[buffer.life.start].append(extent)
         for moment in buffer.life:
             taken[moment].append(extent)
-        top, offsets[buffer] = max(top, offset + buffer.size), offset
+        offsets[buffer] = offset
+        top = max(top, offset + buffer.size)
     return top, offsets

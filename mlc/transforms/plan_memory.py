@@ -12,7 +12,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, graph, host
-from mlc.dialects.builder import Builder, replace, users
+from mlc.dialects.builder import Builder, move_before, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.functions import BACKWARD, is_held, repeated_functions
 from mlc.dialects.kernel import Access, Kernel, Matmul, kernels_of
@@ -42,16 +42,22 @@ class PlanMemory(ModulePass):
         sizes, kernels = core.Sizes(op), kernels_of(op)
         for function in repeated_functions(op):
             if not any(isinstance(inner, host.TemporaryOp) for inner in function.body.ops):
-                if function.symbol == BACKWARD:
-                    _keep_largest(function, _overwrite_saved(function, kernels, sizes), sizes)
-                runs = _runs(function, sizes)
-                for alloc, offset in _offsets(_lifetimes(runs, kernels)).items():
-                    temporary = host.TemporaryOp((), alloc.type, offset=offset)
-                    replace(alloc, Builder(alloc).add(temporary).result)
-                if function.symbol == BACKWARD:
-                    _allocate_first(function, runs)
-                for members in _blocks(function, runs, sizes):
-                    _join(members)
+                _plan(function, kernels, sizes)
+
+
+def _plan(function: core.FuncOp, kernels: Mapping[str, Kernel], sizes: core.Sizes) -> None:
+    if function.symbol == BACKWARD:
+        saved = _overwrite_saved(function, kernels, sizes)
+        _keep_largest(function, saved, sizes)
+    runs = _runs(function, sizes)
+    for alloc, offset in _offsets(_lifetimes(runs, kernels)).items():
+        temporary = host.TemporaryOp((), alloc.type, offset=offset)
+        replace(alloc, Builder(alloc).add(temporary).result)
+    if function.symbol == BACKWARD:
+        _allocate_first(function, runs)
+    if function.saves:
+        for members in _blocks(function, runs, sizes):
+            _join(members)
 
 
 def _owned(function: core.FuncOp) -> list[BlockArgument]:
@@ -121,15 +127,19 @@ def _runs(function: core.FuncOp, sizes: core.Sizes) -> dict[Operation, int]:
     heirs = {op.operands[0]: op.result for op in ops if isinstance(op, host.ReuseOp)}
     last_use = {x: op for op in ops for x in op.operands}
     freed = Counter[Operation]()
-    for argument in _owned(function) if function.symbol == BACKWARD else ():
-        freed[last_use.get(heirs.get(argument, argument), ops[-1])] += _bytes(argument, sizes)
+    if function.symbol == BACKWARD:
+        for argument in _owned(function):
+            last = last_use.get(heirs.get(argument, argument), ops[-1])
+            freed[last] += _bytes(argument, sizes)
     enough = max(_FEWEST_BYTES_FREED, freed.total() // _MOST_RUNS)
     runs, run, unused, follows_launch = {}, 0, 0, False
     for op in ops:
         is_due = follows_launch and unused >= enough and isinstance(op, host.AllocOp)
         if is_due or isinstance(op, core.ExternOp):
             run, unused = run + 1, 0
-        runs[op], unused, follows_launch = run, unused + freed[op], isinstance(op, host.LaunchOp)
+        runs[op] = run
+        unused += freed[op]
+        follows_launch = isinstance(op, host.LaunchOp)
     return runs
 
 
@@ -140,8 +150,7 @@ def _allocate_first(function: core.FuncOp, runs: dict[Operation, int]) -> None:
         if isinstance(op, host.LaunchOp):
             first_launches.setdefault(runs[op], op)
         elif isinstance(op, host.AllocOp) and runs[op] in first_launches:
-            op.detach()
-            function.body.insert_op_before(op, first_launches[runs[op]])
+            move_before([op], first_launches[runs[op]])
 
 
 def _blocks(
@@ -163,7 +172,7 @@ def _blocks(
 
     blocks: list[list[host.AllocOp]] = []
     filling: dict[tuple[int, DType], tuple[list[host.AllocOp], int]] = {}
-    for op in function.body.ops if function.saves else ():
+    for op in function.body.ops:
         if isinstance(op, host.AllocOp) and is_private(op.result):
             kind, size = (runs[op], op.type.dtype), sizes.hint(host.arena_bytes(op.type))
             members, filled = filling.get(kind, (None, 0))
@@ -206,10 +215,8 @@ def _lifetimes(
 def _offsets(lifetimes: dict[host.AllocOp, range]) -> dict[host.AllocOp, Size]:
     """Static buffers are packed. Symbolic ones follow, in reused slots."""
     sizes = {op: host.arena_bytes(op.type) for op in lifetimes}
-    static = (
-        Buffer(op, size, lifetimes[op]) for op, size in sizes.items() if isinstance(size, int)
-    )
-    top, packed = pack(list(static))
+    static = [Buffer(op, n, lifetimes[op]) for op, n in sizes.items() if isinstance(n, int)]
+    top, packed = pack(static)
     offsets: dict[Any, Size] = {buffer.op: offset for buffer, offset in packed.items()}
     free_from: dict[Size, dict[Size, int]] = defaultdict(dict)
     for op, size in sizes.items():

@@ -50,9 +50,8 @@ class PrepareMasks(ModulePass):
             if sizes.hint(op.keys) < self.fewest or not type_of(op.operands[0]).dtype.is_half:
                 return None
             mask = without_repeats(build.expand(mask, op.score_shape), build)
-            shared = sizes.hint(expr.product(op.score_shape)) // (
-                sizes.hint(type_of(mask).numel) or 1
-            )
+            scores = sizes.hint(expr.product(op.score_shape))
+            shared = scores // max(sizes.hint(type_of(mask).numel), 1)
             if shared < _FEWEST_SHARING or type_of(mask).shape[-1:] != (op.keys,):
                 return None
             return _with_counts(op, _hidden_at_the_ends(mask, build), build)
@@ -65,14 +64,15 @@ def _lay_out(pending: list[SSAValue], seen: set[SSAValue], sizes: core.Sizes) ->
     """Stores a bias that is looked up, as in a table of relative positions, or is not in rows."""
     while pending:
         value = pending.pop()
-        if value in seen or type_of(value).shape[-2:].count(1) or len(type_of(value).shape) < 2:
+        shape = type_of(value).shape
+        if value in seen or len(shape) < 2 or 1 in shape[-2:]:
             continue
         seen.add(value)
         source, index = through_views(value)
         if isinstance(source.owner, core.MapOp):
             pending += source.owner.operands
         elif isinstance(view := value.owner, graph.ViewOp):
-            build, shape = Builder(view), view.type.shape
+            build = Builder(view)
             address = indexing.offset(index, type_of(source).strides)
             steps = layouts.steps(address, len(shape), sizes)
             if min(steps[-2:]) > 1 or (isinstance(source.owner, graph.GatherOp) and 0 in steps):
@@ -95,15 +95,15 @@ def _hidden_at_the_ends(mask: SSAValue, build: Builder) -> list[SSAValue]:
     grouped = (*batch, expr.ceil_div(rows, size), size, keys)
     *outer, group, row, key = indexing.identity(grouped)
     is_seen = build.pad(mask, (*outer, group * size + row, key), grouped, False)
-    *outer, query, _ = indexing.identity(shape := (*batch, rows, 1))
-    (key,), counts = indexing.identity((keys,)), []
+    shape = (*batch, rows, 1)
+    *outer, query, _ = indexing.identity(shape)
+    (key,) = indexing.identity((keys,))
+    counts = []
     for distance in (key, keys - 1 - key):
-        known = (
-            build.cast(x, DType.i32) for x in (build.index(distance, (keys,)), build.index(keys))
-        )
-        least = build.reduce(
-            "min", build.map("where", is_seen, *known), [len(batch) + 1, len(batch) + 2]
-        )
+        distances, farthest = build.index(distance, (keys,)), build.index(keys)
+        distances, farthest = build.cast(distances, DType.i32), build.cast(farthest, DType.i32)
+        seen = build.map("where", is_seen, distances, farthest)
+        least = build.reduce("min", seen, [len(batch) + 1, len(batch) + 2])
         counts.append(build.view(least, (*outer, query // size, 0, 0), shape))
     return counts
 

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from mlc.dialects import core, graph
-from mlc.dialects.builder import Builder, users
+from mlc.dialects.builder import move_before, users
 from mlc.dialects.op import Op
 from mlc.dialects.types import type_of
 
@@ -26,7 +26,9 @@ class Projection(NamedTuple):
 def projections(module: ModuleOp, frozen: set[SSAValue]) -> dict[SSAValue, list[Projection]]:
     """By their left operand, in order."""
     found: dict[SSAValue, list[Projection]] = {}
-    for op in core.main_function(module).body.ops if frozen else ():
+    if not frozen:  # There may be no `@main`.
+        return found
+    for op in core.main_function(module).body.ops:
         if isinstance(op, graph.MatmulOp) and not op.patches and len(op.type.shape) == 2:
             left, right = op.operands
             if right in frozen and left not in frozen:
@@ -47,6 +49,4 @@ def _hoist(values: Sequence[SSAValue], place: Op) -> None:
     for op in (value.owner for value in values):
         if isinstance(op, Op) and not op.is_before_in_block(place):
             _hoist(op.operands, place)
-            op.detach()
-            location = op.location
-            Builder(place).add(op).location = location
+            move_before([op], place)

@@ -12,12 +12,14 @@ from mlc.dialects.builder import Builder
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
 from mlc.targets import target_of
-from mlc.transforms.rewriting import finite_size, rewrite, through_views
+from mlc.transforms.rewriting import finite_size, map_operands, rewrite, through_views
 
 _LARGEST = 448.0
 _SMALLEST_LIMIT = 1e-30
 _FEWEST = 256
 """Rows, columns and depth. With fewer, quantising costs more than it saves."""
+_BOUNDED_BY_SUM = ("cast", "neg", "abs", "gelu", "tanh", "add", "sub", "maximum", "minimum")
+"""The functions whose size is at most the sum of their operands' sizes."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ class _Quantizer:
         return result
 
     def follows_product(self, value: SSAValue) -> bool:
-        op = value.owner
-        is_elementwise = isinstance(op, core.MapOp | graph.ViewOp)
-        return value in self.factors or (is_elementwise and self.follows_product(op.operands[0]))  # pyright: ignore
+        while value not in self.factors and isinstance(value.owner, core.MapOp | graph.ViewOp):
+            value = value.owner.operands[0]
+        return value in self.factors
 
     def mixed_bound(self, value: SSAValue, build: Builder) -> SSAValue | None:
         """An attention's result averages its values, so their largest bound holds for every row."""
@@ -90,8 +92,8 @@ class _Quantizer:
         first, *others = (self.coarse(x, build) for x in op.operands)
         if isinstance(op, graph.ViewOp):
             return build.view(first, op.index, op.type.shape)
-        if op.function == "add" and getattr(first.owner, "function", "") == "mul":
-            return build.map("fma", *first.owner.operands, *others)  # pyright: ignore
+        if op.function == "add" and (factors := map_operands(first, "mul")):
+            return build.map("fma", *factors, *others)
         if op.function == "gelu":
             return _coarse_gelu(first, build)
         return build.map(op.function, first, *others)
@@ -113,16 +115,13 @@ class _Quantizer:
             return None
         operands = list(op.operands)
         if op.function == "mul":  # A gate between 0 and 1 only shrinks the other factor.
-            operands = [x for x in operands if getattr(x.owner, "function", "") != "sigmoid"]
+            operands = [x for x in operands if not map_operands(x, "sigmoid")]
         if op.function not in _BOUNDED_BY_SUM and not (op.function == "mul" and len(operands) == 1):
             return None
         total, *others = (self.bound(x, matrix, build) for x in operands)
         for other in others:
             total = total and other and build.map("add", total, other)
         return total
-
-
-_BOUNDED_BY_SUM = ("cast", "neg", "abs", "gelu", "tanh", "add", "sub", "maximum", "minimum")
 
 
 def _coarse_gelu(x: SSAValue, build: Builder) -> SSAValue:

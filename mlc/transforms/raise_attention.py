@@ -58,9 +58,8 @@ def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | N
         return None
     q, k = chain[0].operands
     inner = {*chain, *softmax_users}
-    if type_of(q).dtype is not type_of(v).dtype or any(
-        not inner.issuperset(users(op.result)) for op in chain
-    ):
+    is_private = all(inner.issuperset(users(op.result)) for op in chain)
+    if type_of(q).dtype is not type_of(v).dtype or not is_private:
         return None
     modifier = _Modifier(chain, scores, build)
     if not modifier.is_elementwise:
@@ -78,11 +77,9 @@ def _is_reshape(index: Index, source: Shape, shape: Shape) -> bool:
 
 def _is_row_reduction(value: SSAValue, kind: str, source: SSAValue) -> bool:
     op = value.owner
-    return (
-        isinstance(op, graph.ReduceOp)
-        and (op.kind, op.operands[0], op.dims) == (kind, source, (len(op.type.shape) - 1,))
-        and value.has_one_use()
-    )
+    if not (isinstance(op, graph.ReduceOp) and op.kind == kind and op.is_along_rows):
+        return False
+    return op.operands[0] is source and value.has_one_use()
 
 
 def _softmax_of(weights: SSAValue) -> tuple[SSAValue, list[object]] | None:
@@ -102,7 +99,9 @@ def _softmax_of(weights: SSAValue) -> tuple[SSAValue, list[object]] | None:
             shifted = map_operands(powers, "exp")
         case _:
             return None
-    match map_operands(shifted[0], "sub") if shifted and len(users(powers)) == 2 else ():
+    if not shifted or len(users(powers)) != 2:
+        return None
+    match map_operands(shifted[0], "sub"):
         case [scores, top] if _is_row_reduction(top, "max", scores):
             return scores, [shifted[0].owner, top.owner]
     return None

@@ -50,8 +50,9 @@ class SplitKeys(ModulePass):
                 return _heads_as_rows(op, (*batch, shared, rows), build) if pays else None
             if not isinstance(op.keys, int) or sum(size != 1 for size in batch) > 1:
                 return None
-            steps, tiles = -(-op.keys // _KEYS_PER_STEP), hint(expr.product([*batch, heads]))
-            each = -(-steps // max(wanted_blocks // max(tiles, 1), 1))
+            steps, tiles = math.ceil(op.keys / _KEYS_PER_STEP), hint(expr.product([*batch, heads]))
+            pieces = max(wanted_blocks // max(tiles, 1), 1)
+            each = math.ceil(steps / pieces)
             is_worth_it = steps - each > _FEWEST_STEPS_SAVED
             return _in_pieces(op, each * _KEYS_PER_STEP, build) if is_worth_it else None
 
@@ -63,15 +64,15 @@ def _heads_as_rows(op: graph.AttentionOp, rows: indexing.Shape, build: Builder) 
     wide = (q, *(build.expand(extra, op.score_shape) for extra in op.extras))
     q, *extras = (build.reshape(x, (*rows, type_of(x).shape[-1])) for x in wide)
     result = tensor(op.type.dtype, (*rows, op.type.shape[-1]))
-    return build.reshape(
-        attention_like(op, [q, k, v, *extras], [result], build).result, op.type.shape
-    )
+    attention = attention_like(op, [q, k, v, *extras], [result], build)
+    return build.reshape(attention.result, op.type.shape)
 
 
 def _in_pieces(op: graph.AttentionOp, length: int, build: Builder) -> SSAValue:
     whole, rest = op.keys // length, op.keys % length
     parts = [_pieces(op, 0, whole, length, build)]
-    parts += [_pieces(op, whole * length, 1, rest, build)] if rest else []
+    if rest:
+        parts.append(_pieces(op, whole * length, 1, rest, build))
     means, shifts, totals = (build.concat(x, 0) for x in zip(*parts)) if rest else parts[0]
     is_masked = build.map("eq", totals, 0)
     top = build.reduce("max", build.map("where", is_masked, -math.inf, shifts), [0])

@@ -125,6 +125,7 @@ def _split_scan(sizes: core.Sizes, wanted_blocks: int, op: Op, build: Builder) -
     neutral = scalar.reduction_identity(op.kind, op.type.dtype)
 
     def at(index: Index, count: int, *new: Size) -> Index:
+        """With `new` in place of `count` entries, from the scanned dimension on."""
         return (*index[:dim], *new, *index[dim + count :])
 
     index = indexing.identity(pieced)
@@ -154,9 +155,8 @@ class _Pieces:
 
     def cut(self, x: SSAValue, fill: float, build: Builder) -> SSAValue:
         kept = [dim for dim in range(len(self.row)) if dim not in self.dims]
-        flat = build.reshape(
-            build.permute(x, [*kept, *self.dims]), (*self.shape[1:-1], self.length)
-        )
+        moved = build.permute(x, [*kept, *self.dims])
+        flat = build.reshape(moved, (*self.shape[1:-1], self.length))
         return build.pad(flat, (*self.row, self.position), self.shape, fill)
 
     def reduce(self, kind: str, pieces: SSAValue, build: Builder) -> SSAValue:
@@ -172,14 +172,16 @@ def _moments(op: graph.ReduceOp) -> tuple[SSAValue, SSAValue, graph.ReduceOp] | 
     factors = map_operands(op.operands[0], "mul")
     if len(set(factors)) != 1 or not (terms := map_operands(factors[0], "sub")):
         return None
-    (x, mean), wide = terms, type_of(terms[0]).dtype.widened
-    is_wide = wide.is_float and {type_of(y).dtype for y in (op.operands[0], factors[0])} == {wide}
-    if not is_wide or type_of(mean).shape != op.type.shape:
+    x, mean = terms
+    wide, gaps = type_of(x).dtype.widened, type_of(factors[0])
+    is_wide = wide.is_float and gaps.dtype is wide and type_of(op.operands[0]).dtype is wide
+    if not is_wide or type_of(mean).shape != op.type.shape or type_of(x).shape != gaps.shape:
         return None
-    for total in users(x) if type_of(x).shape == type_of(factors[0]).shape else ():
-        is_alike = isinstance(total, graph.ReduceOp) and total.literals == op.literals
-        if is_alike and total.is_before_in_block(op):
-            return x, mean, total  # pyright: ignore[reportReturnType]
+    for total in users(x):
+        if not isinstance(total, graph.ReduceOp):
+            continue
+        if total.literals == op.literals and total.is_before_in_block(op):
+            return x, mean, total
     return None
 
 
@@ -193,7 +195,8 @@ def _variance_in_pieces(
 ) -> SSAValue:
     """A piece takes squares about its own mean `c`, and `x - mean = (x - c) + (c - mean)`."""
     early, wide = Builder(total), type_of(x).dtype.widened
-    sums = pieces.reduce("sum", cut := pieces.cut(x, 0, early), early)
+    cut = pieces.cut(x, 0, early)
+    sums = pieces.reduce("sum", cut, early)
     filled = expr.minimum(pieces.length - pieces.number * pieces.piece, pieces.piece)
     counts = early.cast(early.index(filled, (pieces.shape[0], *[1] * len(pieces.shape[1:]))), wide)
     centres = early.map("div", sums, counts)
@@ -212,10 +215,10 @@ def _search(op: graph.ReduceOp) -> tuple[graph.ReduceOp, SSAValue] | None:
     """The extreme and the positions, if the op takes the first position that holds it or a NaN."""
     match map_operands(op.operands[0], "where") if op.kind == "min" else ():
         case [is_best, positions, none] if constant_of(none) == op.type.dtype.extremes[1]:
-            tests = map(map_operands, map_operands(is_best, "bitwise_or"), ("eq", "ne"))
+            tests = map_operands(is_best, "bitwise_or")
         case _:
             return None
-    match list(tests):
+    match [map_operands(test, function) for test, function in zip(tests, ("eq", "ne"))]:
         case [[x, SSAValue(owner=graph.ReduceOp(kind="max" | "min", dims=op.dims) as best)], nan]:
             source, terms = type_of(x), type_of(op.operands[0])
             is_exact = best.type.dtype in (source.dtype, source.dtype.widened)
@@ -236,7 +239,8 @@ def _search_in_pieces(
 
     cut = pieces.cut(x, scalar.reduction_identity(best.kind, type_of(x).dtype), early)
     extremes = pieces.reduce(best.kind, cut, early)
-    replace(best, extreme := pieces.finish(best, extremes, early))
+    extreme = pieces.finish(best, extremes, early)
+    replace(best, extreme)
     places = pieces.cut(build.expand(positions, type_of(x).shape), none, build)
     firsts = pieces.reduce("min", candidates(cut, extremes, places), build)
     extreme = build.reshape(extreme, (*op.type.shape, 1))
@@ -245,7 +249,7 @@ def _search_in_pieces(
 
 def _softmax_row(op: graph.ReduceOp) -> tuple[SSAValue, graph.ReduceOp] | None:
     """`x` and its maximum, if the op is `sum(exp(x - max(x)))` along rows."""
-    if op.dims != (len(op.type.shape) - 1,):
+    if not op.is_along_rows:
         return None
     if not (powers := map_operands(op.operands[0], "exp")) or type_of(powers[0]).dtype.is_narrow:
         return None
@@ -266,7 +270,8 @@ def _softmax_in_pieces(
     tops = early.reduce("max", pieces, [len(rows) + 1])
     shifts = early.map("where", early.map("eq", tops, -math.inf), 0, tops)
     sums = early.reduce("sum", early.map("exp", early.map("sub", pieces, shifts)), [len(rows) + 1])
-    top.operands[0] = tops = early.reshape(tops, pieced[:-1])
+    tops = early.reshape(tops, pieced[:-1])
+    top.operands[0] = tops
     factors = build.map("exp", build.map("sub", tops, top.result))
     terms = build.map("mul", build.reshape(sums, pieced[:-1]), factors)
     return build.reduce("sum", terms, op.dims, op.type.dtype)

@@ -34,7 +34,8 @@ class StageArguments(ModulePass):
         definitions, sizes = Definitions(op), core.Sizes(op)
         for function in repeated_functions(op):
             for argument, weight in zip(own_arguments(function), function.weights):
-                kind, is_shared = argument.type, len([*argument.uses]) >= max(self.fewest, 1)
+                kind = argument.type
+                is_shared = len(list(argument.uses)) >= max(self.fewest, 1)
                 if weight or not (is_shared and isinstance(kind, TensorType)):
                     continue
                 if sizes.hint(kind.span) * kind.dtype.size <= _MOST_BYTES:

@@ -69,11 +69,11 @@ class _Tiler:
         stages: dict[object, int] = {}
         by_column: set[object] = set()
         for op in ops:
-            waits = (
-                stages.get(x.owner, 0) + isinstance(x.owner, fused.ReduceOp) for x in op.operands
-            )
+            # What uses a reduction's result has to wait until that one's loop has ended.
+            owners = [x.owner for x in op.operands]
+            waits = (stages.get(owner, 0) + isinstance(owner, fused.ReduceOp) for owner in owners)
             stages[op] = max(waits, default=0)
-            varies = isinstance(op, fused.ScanOp) or any(x.owner in by_column for x in op.operands)
+            varies = isinstance(op, fused.ScanOp) or not by_column.isdisjoint(owners)
             if not isinstance(op, fused.ReduceOp) and ("n" in op.symbols_used or varies):
                 by_column.add(op)
         for stage in range(max(stages.values()) + 1):
@@ -184,9 +184,8 @@ class _Tiler:
         types = [tensor(type_of(result).dtype, shape) for result in op.results]
         if not isinstance(op, kernel.Access):
             return type(op)(operands, types, **op.literals)
-        edges = [
-            self.edges[axis] for axis, size in zip(axes, shape) if size != 1 and axis in self.edges
-        ]
+        spanned = [axis for axis, size in zip(axes, shape) if size != 1]
+        edges = [self.edges[axis] for axis in spanned if axis in self.edges]
         new = tiled.LoadOp if op.results else tiled.StoreOp
         access = new(operands, types, **op.literals)
         access.guards = (*op.guards, *edges)

@@ -31,13 +31,12 @@ class UpdateInPlace(ModulePass):
             positions = {inner: number for number, inner in enumerate(function.body.ops)}
             copies: dict[fused.CallOp, dict[int, fused.CallOp]] = {}
             for copy in positions:
-                if isinstance(copy, fused.CallOp) and _is_update(copy, definitions):
-                    value = copy.operands[0]
-                    if isinstance(value, OpResult) and _may_skip(
-                        copy, value, positions, definitions
-                    ):
-                        assert isinstance(value.op, fused.CallOp)
-                        copies.setdefault(value.op, {}).setdefault(value.index, copy)
+                if not (isinstance(copy, fused.CallOp) and _is_update(copy, definitions)):
+                    continue
+                value = copy.operands[0]
+                if isinstance(value, OpResult) and _may_skip(copy, value, positions, definitions):
+                    assert isinstance(value.op, fused.CallOp)
+                    copies.setdefault(value.op, {}).setdefault(value.index, copy)
             for call, by_result in copies.items():
                 _redirect(call, by_result, definitions)
         definitions.erase_replaced()
@@ -94,10 +93,10 @@ def _redirect(
     kernel = definitions.editable(call)
     assert kernel is not None
     updated = len(call.operands) - kernel.inputs
+    # A call's results that are written in place come first.
     order = sorted(range(len(call.results)), key=lambda n: n >= updated and n not in copies)
-    callee = definitions.define(
-        (call.callee, *order), partial(_reordered, kernel, order), call.callee
-    )
+    make = partial(_reordered, kernel, order)
+    callee = definitions.define((call.callee, *order), make, call.callee)
     targets = [copies[number].operands[1] for number in sorted(copies)]
     types = [(copies[n].operands[1] if n in copies else call.results[n]).type for n in order]
     new = Builder(call).add(fused.CallOp([*call.operands, *targets], types, callee=callee))

@@ -10,7 +10,6 @@ from mlc.dialects import core, expr, fused, graph, indexing, kernel
 from mlc.dialects.builder import Builder, erase, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Shape
-from mlc.dialects.literals import substituted
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.vendor_calls import vendor_attention, vendor_call, vendor_convolution
@@ -46,7 +45,7 @@ def hand_to_vendor(module: ModuleOp, definition: fused.KernelOp) -> fused.Kernel
         rest = rest or _Rest(definition, results, core.Sizes(module))
         tensors, updated = [r.tensor for r in results], call.operands[definition.inputs :]
         if rest.only_copies and not updated:
-            views = map(core.StridedOp, ([x] for x in tensors), call.result_types)
+            views = [core.StridedOp([x], kind) for x, kind in zip(tensors, call.result_types)]
             replace(call, *(build.add(view).result for view in views))
             continue
         operands = [*tensors, *(call.operands[number] for number in rest.inputs), *updated]
@@ -214,6 +213,7 @@ class _Rest:
         self.only_copies = len(needed) == len(results) == len(definition.outputs) and all(
             isinstance(op, fused.StoreOp)
             and tuple(op.operands) == (output, result.element)
-            and (substituted(op.offset, position), output.type, op.guards) == (address, flat, ())
+            and (expr.substitute(op.offset, position), output.type, op.guards)
+            == (address, flat, ())
             for op, result, output in zip(needed, results, definition.outputs)
         )

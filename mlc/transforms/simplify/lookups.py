@@ -18,11 +18,11 @@ _MOST_STEPS = 8
 
 def _keeps_lookups(value: SSAValue, index: Index, checks: Shape) -> bool:
     """Whether each lookup still has a dimension to itself, with the same range."""
-    pairs = list(zip(index, type_of(value).shape))
-    return all(
-        [(str(i), size) for i, size in pairs if name in expr.symbols(i)] == [(name, check)]
-        for name, check in ((f"i{number}", check) for number, check in enumerate(checks))
-    )
+    for number, check in enumerate(checks):
+        name, dims = f"i{number}", zip(index, type_of(value).shape)
+        if [(str(i), size) for i, size in dims if name in expr.symbols(i)] != [(name, check)]:
+            return False
+    return True
 
 
 def _is_looked_up(index: Index) -> bool:
