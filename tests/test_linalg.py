@@ -102,6 +102,16 @@ def test_views_lookups_and_symbolic_sizes_are_written():
     assert_same(mlc.Program.parse(text).evaluate(*args), model(*args))
 
 
+def test_symbolic_strides_are_dropped():
+    sizes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},)
+    program, x = mlc.lower(torch.exp, (randn(5, 9)[:, :6],), dynamic_shapes=sizes), randn(4, 7)
+    assert_same(run_in_iree(to_linalg(program.module), (x,)), x.exp())
+    text = "mlc.symbol s0 hint 8 mlc.func @main(%x: f32[3] strides [s0]) {"
+    text += " %step = mlc.index s0 : i64 mlc.return %step }"
+    with pytest.raises(UnsupportedError, match="s0, a size that only a stride gives, has no form"):
+        to_linalg(parse_module(text))
+
+
 def test_weights_in_the_text_are_made_once(device):
     model = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.SiLU()),

@@ -40,6 +40,9 @@ class ScalarWriter:
             return self.let(f"arith.constant {value} : index")
         return self._combined("addi", (self._term(*term) for term in value.terms))
 
+    def knows(self, value: Size) -> bool:
+        return self.indices.keys() >= expr.symbols(value)
+
     def _term(self, atoms: expr.Monomial, coefficient: int) -> str:
         factors = [self._factor(atom) for atom in atoms]
         if coefficient != 1 or not factors:
@@ -50,6 +53,8 @@ class ScalarWriter:
         if atom.kind == "symbol" and atom.text.startswith("d"):
             return self.let(f"linalg.index {atom.text[1:]} : index")
         if atom.kind == "symbol":
+            if atom.text not in self.indices:
+                raise UnsupportedError(f"{atom.text}, a size that only a stride gives,")
             return self.indices[atom.text]
         a, b = self.index(atom.left), self.index(atom.right)
         if atom.kind == "max":

@@ -30,8 +30,8 @@ class FunctionWriter(ScalarWriter):
             given, kind = f"%arg{number}", _type(function.body.arg_types[number])
             if part == "size":
                 given = self.let(f"tensor.dim {given}, {self.index(dim)} : {kind}")
-            if part != "stride":
-                self.indices["given"] = given
+            self.indices["given"] = given
+            if part != "stride" and self.knows(formula):
                 self.indices[symbol] = self.index(formula)
         for op in list(core.ops_of(function.body))[:-1]:
             try:
@@ -56,9 +56,10 @@ class FunctionWriter(ScalarWriter):
             case core.SizeOp() if isinstance(op.result.type, SizeType):
                 return self.index(op.result.type.data)
             case core.ExternOp(operator="aten._assert_scalar.default", args=(claim, message)):
-                holds = self.let(f"arith.cmpi ne, {self.index(claim)}, {self.index(0)} : index")
-                self.lines.append(f"  cf.assert {holds}, {format_literal(message)}")
-                return holds
+                if self.knows(claim):  # One about strides is dropped with them.
+                    holds = self.let(f"arith.cmpi ne, {self.index(claim)}, {self.index(0)} : index")
+                    self.lines.append(f"  cf.assert {holds}, {format_literal(message)}")
+                return ""
             case core.ConstantOp():
                 return self.filled(op.type, op.exact)
             case core.IndexOp():
