@@ -35,6 +35,15 @@ def test_a_size_at_which_the_model_takes_another_path_is_refused(model, smallest
             program.evaluate(randn(size, 4))
 
 
+def test_each_of_more_than_ten_lookups_keeps_its_own_range():
+    def model(x, *lookups):
+        return x[lookups], x.index_put(lookups, x.new_ones(()))
+
+    x = randn(*[2] * 10, 5)
+    args = (x, *(torch.tensor([size - 1, 0]) for size in x.shape))
+    check(mlc.lower(model, args, "fused").evaluate, model, args)
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 def test_attention_without_heads(grouped):
     args = [randn(2, 0, 5, 8)] * 3

@@ -109,11 +109,11 @@ def operands_at(op: Op, index: Index) -> list[tuple[SSAValue, Index, tuple[Bound
 
 def looked_up(op: graph.IndexedOp, index: Index) -> tuple[Index, Shape]:
     """Where a gather or a scatter goes, and the size that each index operand must stay below."""
-    pairs = zip(op.index, type_of(op.source).shape)
-    sizes = dict(sorted((str(i), size) for i, size in pairs if str(i).startswith("i")))
-    lookups = {name: expr.index(name, size) for name, size in sizes.items()}
+    sizes = dict(zip(map(str, op.index), type_of(op.source).shape))
+    names = [f"i{number}" for number in range(len(sizes)) if f"i{number}" in sizes]
+    lookups = {name: expr.index(name, sizes[name]) for name in names}
     position = tuple(expr.substitute(i, lookups) for i in indexing.compose(op.index, index))
-    return position, tuple(sizes.values())
+    return position, tuple(sizes[name] for name in names)
 
 
 def map_operands(value: SSAValue, function: str) -> list[SSAValue]:
