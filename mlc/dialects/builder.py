@@ -1,6 +1,7 @@
 """Builds graph-level ops, working out their types."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
@@ -13,6 +14,7 @@ from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 
 OpT = TypeVar("OpT", bound=Op)
+_TYPE = attrgetter("type")
 
 
 class Builder:
@@ -131,6 +133,28 @@ class Builder:
         source = type_of(value)
         result = tensor(source.dtype, source.shape, strides)
         return self.add(graph.MaterializeOp([value], result)).result
+
+
+class SharingBuilder(Builder):
+    """Builds a kernel's body, in which equal ops would compute the same value twice."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._added: dict[Hashable, Op] = {}
+
+    def add_once(self, op: Op) -> Op:
+        """The op, or an equal one that this method has added before."""
+        key = identity_key(op)
+        if key in self._added:
+            op.drop_all_references()
+        else:
+            self._added[key] = self.add(op)
+        return self._added[key]
+
+
+def identity_key(op: Op) -> Hashable:
+    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
+    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
 
 
 def add_argument_like(block: Block, old: SSAValue) -> SSAValue:

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from mlc.dialects import core, expr, graph, indexing
-from mlc.dialects.builder import Builder, erase
+from mlc.dialects.builder import Builder, erase, identity_key
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.literals import symbols_in
 from mlc.dialects.op import Op
@@ -30,7 +30,7 @@ _PURE = (
     graph.KeyLoop,
 )
 _REMOVABLE = (*_PURE, graph.MaterializeOp)
-_TYPE, _FIRST_USE = attrgetter("type"), attrgetter("first_use")
+_FIRST_USE = attrgetter("first_use")
 
 
 def rewrite(module: ModuleOp, rule: Rule) -> None:
@@ -45,23 +45,6 @@ def rewrite(module: ModuleOp, rule: Rule) -> None:
 def clean_up(module: ModuleOp) -> None:
     """Merges equal ops, and erases unused ones."""
     rewrite(module, lambda op, build: None)
-
-
-class SharingBuilder(Builder):
-    """Builds a kernel's body, in which equal ops would compute the same value twice."""
-
-    def __init__(self, block: Block) -> None:
-        super().__init__(block)
-        self._added: dict[Hashable, Op] = {}
-
-    def add_once(self, op: Op) -> Op:
-        """The op, or an equal one that this method has added before."""
-        key = _identity_key(op)
-        if key in self._added:
-            op.drop_all_references()
-        else:
-            self._added[key] = self.add(op)
-        return self._added[key]
 
 
 def through_views(value: SSAValue, index: Index | None = None) -> tuple[SSAValue, Index]:
@@ -168,7 +151,7 @@ def _rewrite_block(block: Block, rule: Rule) -> None:
             _rewrite_block(op.body, rule)
         value = rule(op, Builder(op))
         if value is None and isinstance(op, _PURE) and not op.regions:
-            twin = seen.get(key := _identity_key(op))
+            twin = seen.get(key := identity_key(op))
             if twin is not None and twin is not op and twin.parent is not None:
                 value = twin.result
             else:
@@ -182,11 +165,6 @@ def _rewrite_block(block: Block, rule: Rule) -> None:
             _erase_unused(new)
         kept = [new for new in made if new.parent is not None]
         op = kept[0] if kept else following
-
-
-def _identity_key(op: Op) -> Hashable:
-    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
-    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
 
 
 def _between(first: Operation | None, last: Operation) -> list[Operation]:

@@ -10,12 +10,12 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, expr, fused, graph, kernel, scalar
-from mlc.dialects.builder import Builder, block_like, erase
+from mlc.dialects.builder import Builder, SharingBuilder, block_like, erase
 from mlc.dialects.expr import Size
 from mlc.dialects.literals import expressions, substituted
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, type_of
-from mlc.transforms.rewriting import SharingBuilder, map_operands
+from mlc.transforms.rewriting import map_operands
 
 _PIXELS = (4, 5, 6, 3, 7, 2)
 """How many outputs a row may take, in order of preference. It has to divide the image's width."""

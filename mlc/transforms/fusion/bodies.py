@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import core, expr, fused, graph, indexing
-from mlc.dialects.builder import erase, users
+from mlc.dialects.builder import SharingBuilder, erase, users
 from mlc.dialects.expr import Size
 from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.kernel import domain_of, index_names
@@ -15,7 +15,7 @@ from mlc.dialects.op import Op
 from mlc.dialects.types import DType, tensor, type_of
 from mlc.transforms.fusion.groups import Group
 from mlc.transforms.fusion.nodes import Node, Nodes
-from mlc.transforms.rewriting import SharingBuilder, looked_up, operands_at, through_views
+from mlc.transforms.rewriting import looked_up, operands_at, through_views
 
 Guards = tuple[Bound, ...]
 
