@@ -1,6 +1,7 @@
 """Builds graph-level ops, working out their types."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
@@ -13,6 +14,7 @@ from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 
 OpT = TypeVar("OpT", bound=Op)
+_TYPE = attrgetter("type")
 
 
 class Builder:
@@ -30,6 +32,10 @@ class Builder:
             assert self.place.parent is not None
             self.place.parent.insert_op_before(op, self.place)
         return op
+
+    def like(self, op: Op, operands: Sequence[SSAValue], result: TensorType) -> SSAValue:
+        """An op of the same kind and with the same properties as `op`."""
+        return self.add(type(op)(operands, result, **op.literals)).result
 
     def constant(self, value: float, dtype: DType, shape: Shape = ()) -> SSAValue:
         number = float(value) if dtype.is_float else dtype.convert(value)
@@ -101,6 +107,12 @@ class Builder:
         op = graph.PadOp([value], tensor(dtype, shape), index=index, fill=dtype.convert(fill))
         return self.add(op).result
 
+    def concat(self, parts: Sequence[SSAValue], dim: int) -> SSAValue:
+        first = type_of(parts[0])
+        total = sum(type_of(part).shape[dim] for part in parts)
+        result = tensor(first.dtype, (*first.shape[:dim], total, *first.shape[dim + 1 :]))
+        return self.add(graph.ConcatOp(parts, result, dim=dim)).result
+
     def reduce(
         self, kind: str, value: SSAValue, dims: Sequence[int], dtype: DType | None = None
     ) -> SSAValue:
@@ -119,9 +131,43 @@ class Builder:
 
     def materialize(self, value: SSAValue, strides: Shape | None = None) -> SSAValue:
         source = type_of(value)
-        return self.add(
-            graph.MaterializeOp([value], tensor(source.dtype, source.shape, strides))
-        ).result
+        result = tensor(source.dtype, source.shape, strides)
+        return self.add(graph.MaterializeOp([value], result)).result
+
+
+class SharingBuilder(Builder):
+    """Builds a kernel's body, in which equal ops would compute the same value twice."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._added: dict[Hashable, Op] = {}
+
+    def add_once(self, op: Op) -> Op:
+        """The op, or an equal one that this method has added before."""
+        key = identity_key(op)
+        if key in self._added:
+            op.drop_all_references()
+        else:
+            self._added[key] = self.add(op)
+        return self._added[key]
+
+
+def identity_key(op: Op) -> Hashable:
+    """Equal for ops that compute the same. Text keeps 0.0 apart from -0.0 and from 0."""
+    return type(op), *op.operands, *map(_TYPE, op.results), op.literals_text
+
+
+def add_argument_like(block: Block, old: SSAValue) -> SSAValue:
+    """A new last argument of the block, with the type and the name of `old`."""
+    new = block.insert_arg(old.type, len(block.args))
+    new.name_hint = old.name_hint
+    return new
+
+
+def block_like(arguments: Sequence[SSAValue]) -> tuple[Block, dict[SSAValue, SSAValue]]:
+    """An empty block that takes arguments like these, and its own for each of them."""
+    block = Block()
+    return block, {old: add_argument_like(block, old) for old in arguments}
 
 
 def replace(op: Operation, *values: SSAValue) -> None:
@@ -134,6 +180,13 @@ def replace(op: Operation, *values: SSAValue) -> None:
 def erase(op: Operation) -> None:
     op.detach()
     op.drop_all_references()
+
+
+def move_before(ops: Sequence[Operation], place: Operation) -> None:
+    assert place.parent is not None
+    for op in ops:
+        op.detach()
+    place.parent.insert_ops_before(ops, place)
 
 
 def users(value: SSAValue) -> list[Operation]:

@@ -14,7 +14,7 @@ from mlc.dialects.indexing import Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import tensor, type_of
 from mlc.targets import target_of
-from mlc.transforms.rewriting import map_operands, rewrite, through_views
+from mlc.transforms.rewriting import map_operands, operands_at, rewrite, through_views
 
 _LONGEST_MODIFIER = 32
 
@@ -58,9 +58,8 @@ def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | N
         return None
     q, k = chain[0].operands
     inner = {*chain, *softmax_users}
-    if type_of(q).dtype is not type_of(v).dtype or any(
-        not inner.issuperset(users(op.result)) for op in chain
-    ):
+    is_private = all(inner.issuperset(users(op.result)) for op in chain)
+    if type_of(q).dtype is not type_of(v).dtype or not is_private:
         return None
     modifier = _Modifier(chain, scores, build)
     if not modifier.is_elementwise:
@@ -73,19 +72,14 @@ def _attention(product: graph.MatmulOp, build: Builder) -> graph.AttentionOp | N
 
 
 def _is_reshape(index: Index, source: Shape, shape: Shape) -> bool:
-    same_order = indexing.flatten(index, source) == indexing.flatten(
-        indexing.identity(shape), shape
-    )
-    return same_order and source[-2:] == shape[-2:]
+    return source[-2:] == shape[-2:] and indexing.keeps_order(index, source, shape)
 
 
 def _is_row_reduction(value: SSAValue, kind: str, source: SSAValue) -> bool:
     op = value.owner
-    return (
-        isinstance(op, graph.ReduceOp)
-        and (op.kind, op.operands[0], op.dims) == (kind, source, (len(op.type.shape) - 1,))
-        and value.has_one_use()
-    )
+    if not (isinstance(op, graph.ReduceOp) and op.kind == kind and op.is_along_rows):
+        return False
+    return op.operands[0] is source and value.has_one_use()
 
 
 def _softmax_of(weights: SSAValue) -> tuple[SSAValue, list[object]] | None:
@@ -105,7 +99,9 @@ def _softmax_of(weights: SSAValue) -> tuple[SSAValue, list[object]] | None:
             shifted = map_operands(powers, "exp")
         case _:
             return None
-    match map_operands(shifted[0], "sub") if shifted and len(users(powers)) == 2 else ():
+    if not shifted or len(users(powers)) != 2:
+        return None
+    match map_operands(shifted[0], "sub"):
         case [scores, top] if _is_row_reduction(top, "max", scores):
             return scores, [shifted[0].owner, top.owner]
     return None
@@ -130,13 +126,6 @@ def _chain_from_matmul(scores: SSAValue) -> list[Op] | None:
         if step is not scores.owner:
             chain += [user for user in between if user in users(step.result) and user not in chain]
     return chain
-
-
-def _operand_positions(op: Op, index: Index) -> list[tuple[SSAValue, Index]]:
-    if isinstance(op, graph.ViewOp):
-        return [(op.source, indexing.compose(op.index, index))]
-    operands = op.operands if isinstance(op, core.MapOp) else ()
-    return [(x, indexing.broadcast(index, type_of(x).shape)) for x in operands]
 
 
 class _Modifier:
@@ -169,7 +158,7 @@ class _Modifier:
         if isinstance(op, graph.MatmulOp):
             self.is_elementwise &= _is_reshape(index, op.type.shape, self.shape)
             return self.build.cast(self.block.args[0], dtype)
-        operands = [self.scalar(*operand) for operand in _operand_positions(op, index)]
+        operands = [self.scalar(x, at) for x, at, _ in operands_at(op, index)]
         if isinstance(op, graph.ViewOp):
             return operands[0]
-        return self.build.add(core.MapOp(operands, tensor(dtype), **op.literals)).result
+        return self.build.like(op, operands, tensor(dtype))

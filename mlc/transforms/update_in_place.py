@@ -5,11 +5,11 @@ from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
 from mlc.dialects import core, fused
-from mlc.dialects.builder import Builder, replace, users
+from mlc.dialects.builder import Builder, block_like, replace, users
 from mlc.dialects.expr import product
 from mlc.dialects.types import type_of
 from mlc.transforms.definitions import Definitions
@@ -31,13 +31,12 @@ class UpdateInPlace(ModulePass):
             positions = {inner: number for number, inner in enumerate(function.body.ops)}
             copies: dict[fused.CallOp, dict[int, fused.CallOp]] = {}
             for copy in positions:
-                if isinstance(copy, fused.CallOp) and _is_update(copy, definitions):
-                    value = copy.operands[0]
-                    if isinstance(value, OpResult) and _may_skip(
-                        copy, value, positions, definitions
-                    ):
-                        assert isinstance(value.op, fused.CallOp)
-                        copies.setdefault(value.op, {}).setdefault(value.index, copy)
+                if not (isinstance(copy, fused.CallOp) and _is_update(copy, definitions)):
+                    continue
+                value = copy.operands[0]
+                if isinstance(value, OpResult) and _may_skip(copy, value, positions, definitions):
+                    assert isinstance(value.op, fused.CallOp)
+                    copies.setdefault(value.op, {}).setdefault(value.index, copy)
             for call, by_result in copies.items():
                 _redirect(call, by_result, definitions)
         definitions.erase_replaced()
@@ -94,10 +93,10 @@ def _redirect(
     kernel = definitions.editable(call)
     assert kernel is not None
     updated = len(call.operands) - kernel.inputs
+    # A call's results that are written in place come first.
     order = sorted(range(len(call.results)), key=lambda n: n >= updated and n not in copies)
-    callee = definitions.define(
-        (call.callee, *order), partial(_reordered, kernel, order), call.callee
-    )
+    make = partial(_reordered, kernel, order)
+    callee = definitions.define((call.callee, *order), make, call.callee)
     targets = [copies[number].operands[1] for number in sorted(copies)]
     types = [(copies[n].operands[1] if n in copies else call.results[n]).type for n in order]
     new = Builder(call).add(fused.CallOp([*call.operands, *targets], types, callee=callee))
@@ -109,10 +108,7 @@ def _redirect(
 
 def _reordered(kernel: fused.KernelOp, outputs: list[int]) -> fused.KernelOp:
     buffers = [*kernel.body.args[: kernel.inputs], *(kernel.outputs[n] for n in outputs)]
-    body = Block(arg_types=[buffer.type for buffer in buffers])
-    for old, new in zip(buffers, body.args):
-        new.name_hint = old.name_hint
-    values = dict[SSAValue, SSAValue](zip(buffers, body.args))
+    body, values = block_like(buffers)
     body.add_ops([op.clone(values) for op in kernel.body.ops])
     copy = fused.KernelOp(body=body, **kernel.literals)
     copy.location = kernel.location

@@ -9,11 +9,10 @@ from xdsl.ir import Block, BlockArgument, SSAValue
 from mlc.dialects import core, expr, fused, graph, indexing, kernel
 from mlc.dialects.builder import Builder, erase, replace, users
 from mlc.dialects.expr import Size
-from mlc.dialects.indexing import Bound, Shape
-from mlc.dialects.literals import substituted
+from mlc.dialects.indexing import Shape
 from mlc.dialects.patches import Patches
 from mlc.dialects.types import DType, tensor, type_of
-from mlc.transforms.legalize import vendor_attention, vendor_call, vendor_convolution
+from mlc.transforms.vendor_calls import vendor_attention, vendor_call, vendor_convolution
 
 
 class _Result(NamedTuple):
@@ -46,7 +45,7 @@ def hand_to_vendor(module: ModuleOp, definition: fused.KernelOp) -> fused.Kernel
         rest = rest or _Rest(definition, results, core.Sizes(module))
         tensors, updated = [r.tensor for r in results], call.operands[definition.inputs :]
         if rest.only_copies and not updated:
-            views = map(core.StridedOp, ([x] for x in tensors), call.result_types)
+            views = [core.StridedOp([x], kind) for x, kind in zip(tensors, call.result_types)]
             replace(call, *(build.add(view).result for view in views))
             continue
         operands = [*tensors, *(call.operands[number] for number in rest.inputs), *updated]
@@ -201,19 +200,20 @@ class _Rest:
             load = fused.LoadOp([buffer], tensor(flat.dtype), address=[address])
             values[result.element] = build.add(load).result
         for op in needed:
-            literals = {name: substituted(value, position) for name, value in op.literals.items()}
-            copy = type(op)([values[x] for x in op.operands], op.result_types, **literals)
+            operands = [values[x] for x in op.operands]
+            copy = type(op)(operands, op.result_types, **op.literals_at(position))
             build.location = op.location
             values.update(zip(op.results, build.add(copy).results))
         self.kernel = fused.KernelOp(
             body=body,
             symbol=f"after_{definition.symbol}",
             inputs=len(results) + len(self.inputs),
-            domain=[Bound(expr.symbol("m"), 1), Bound(expr.symbol("n"), size)],
+            domain=kernel.domain_of(1, size),
         )
         self.only_copies = len(needed) == len(results) == len(definition.outputs) and all(
             isinstance(op, fused.StoreOp)
             and tuple(op.operands) == (output, result.element)
-            and (substituted(op.offset, position), output.type, op.guards) == (address, flat, ())
+            and (expr.substitute(op.offset, position), output.type, op.guards)
+            == (address, flat, ())
             for op, result, output in zip(needed, results, definition.outputs)
         )

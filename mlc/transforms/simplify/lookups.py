@@ -8,7 +8,8 @@ from xdsl.ir import SSAValue
 from mlc.dialects import core, expr, graph, indexing
 from mlc.dialects.builder import Builder, users
 from mlc.dialects.indexing import Index, Shape
-from mlc.dialects.types import DType, tensor, type_of
+from mlc.dialects.literals import symbols_in
+from mlc.dialects.types import tensor, type_of
 from mlc.transforms.rewriting import looked_up, map_operands, through_views
 
 _FEWEST_SKIPPED = 4
@@ -17,15 +18,15 @@ _MOST_STEPS = 8
 
 def _keeps_lookups(value: SSAValue, index: Index, checks: Shape) -> bool:
     """Whether each lookup still has a dimension to itself, with the same range."""
-    pairs = list(zip(index, type_of(value).shape))
-    return all(
-        [(str(i), size) for i, size in pairs if name in expr.symbols(i)] == [(name, check)]
-        for name, check in ((f"i{number}", check) for number, check in enumerate(checks))
-    )
+    for number, check in enumerate(checks):
+        name, dims = f"i{number}", zip(index, type_of(value).shape)
+        if [(str(i), size) for i, size in dims if name in expr.symbols(i)] != [(name, check)]:
+            return False
+    return True
 
 
 def _is_looked_up(index: Index) -> bool:
-    return any(name.startswith("i") for i in index for name in expr.symbols(i))
+    return any(name.startswith("i") for name in symbols_in(index))
 
 
 def _earlier_sources(value: SSAValue, index: Index, checks: Shape) -> Iterator[SSAValue]:
@@ -68,7 +69,7 @@ def gather_early(op: graph.GatherOp, build: Builder) -> SSAValue | None:
         return build.add(graph.GatherOp([x, *op.operands[1:]], result, index=inner)).result
 
     operands = list(map(taken, source.owner.operands))
-    return build.add(core.MapOp(operands, op.type, function=source.owner.function)).result
+    return build.like(source.owner, operands, op.type)
 
 
 def scatter_directly(op: graph.ScatterOp | graph.ViewOp, build: Builder) -> SSAValue | None:
@@ -104,33 +105,5 @@ def scatter_late(op: core.MapOp, build: Builder) -> SSAValue | None:
         is_alike = sums.type == op.type and type_of(other).dtype.widened is op.type.dtype
         if is_alike and sums.has_one_use():
             operands = [build.map("add", scatter.source, other), *scatter.operands[1:]]
-            return build.add(graph.ScatterOp(operands, op.type, **scatter.literals)).result
+            return build.like(scatter, operands, op.type)
     return None
-
-
-def scatter_in_order(op: graph.ScatterOp, build: Builder) -> SSAValue | None:
-    """PyTorch's own kernel, which sorts, where the order of the writes could change the result."""
-    source, values, *lookups = op.operands
-    may_collide = any(type_of(lookup).numel != 1 for lookup in lookups)
-    if not (op.type.dtype.is_float if op.combine else may_collide):
-        return None
-    shape, total = type_of(values).shape, op.type.numel
-    index, checks = looked_up(op, indexing.identity(shape))
-    address = indexing.flatten(index, op.type.shape)
-    zeros = {f"i{number}": 0 for number in range(len(lookups))}
-    start = expr.substitute(address, zeros)
-    addresses, inside = build.index(start, shape), build.constant(True, DType.i1)
-    for name, lookup, size in zip(zeros, lookups, checks):
-        step = build.index(expr.substitute(address, zeros | {name: 1}) - start)
-        addresses = build.map("add", addresses, build.map("mul", lookup, step))
-        tests = build.map("ge", lookup, 0), build.map("lt", lookup, build.index(size))
-        inside = build.map("bitwise_and", inside, build.map("bitwise_and", *tests))
-    addresses = build.map("where", inside, addresses, build.index(total))
-    call = core.ExternOp(
-        [build.reshape(source, (total,)), addresses, values],
-        tensor(op.type.dtype, (total,)),
-        operator="aten.index_put.default",
-        args=[{"operand": 0}, [{"operand": 1}], {"operand": 2}, bool(op.combine)],
-        vendor=True,
-    )
-    return build.reshape(build.add(call).result, op.type.shape)
