@@ -21,6 +21,8 @@ except ImportError as error:
     raise MissingDependencyError("cuda-bindings", "pip install cuda-bindings") from error
 
 cuda: Any = _bindings
+ARENA = -1
+"""Stands for the arena among the positions of a run's arguments."""
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 _NO_MEMORY = cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 _add_edges = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # Before 13.
@@ -101,10 +103,7 @@ def _encode(view: TensorMap[Buffer], address: int) -> Any:
 
 
 class BoundLaunch:
-    """A launch with its parameters packed, which can be pointed at other addresses.
-
-    Addresses come as a list: one for each argument of the run, then the arena's.
-    """
+    """A launch with its parameters packed, which can be pointed at other addresses."""
 
     def __init__(self, launch: Launch[Buffer], binary: Binary, function: Any) -> None:
         self.function, self.starts_early = function, binary.starts_early
@@ -116,15 +115,14 @@ class BoundLaunch:
         )
         self._maps: dict[int, Any] = {}
         self.uses: dict[int, list[int]] = {}
-        """For each position in the list of addresses, the parameters that depend on it."""
+        """For each argument's position, and for `ARENA`, the parameters that depend on it."""
         for number, parameter in enumerate(self._parameters):
             if isinstance(parameter, int):
                 self._words[number] = parameter
             else:
                 buffer = parameter.buffer if isinstance(parameter, TensorMap) else parameter
-                self.uses.setdefault(
-                    buffer.position if isinstance(buffer, Argument) else -1, []
-                ).append(number)
+                position = buffer.position if isinstance(buffer, Argument) else ARENA
+                self.uses.setdefault(position, []).append(number)
 
         self.config, self.node = cuda.CUlaunchConfig(), cuda.CUDA_KERNEL_NODE_PARAMS()
         for shape in (self.config, self.node):
@@ -145,7 +143,7 @@ class BoundLaunch:
             parameter: Any = self._parameters[number]
             is_map = isinstance(parameter, TensorMap)
             buffer = parameter.buffer if is_map else parameter
-            address = base if position >= 0 else base + buffer.offset
+            address = base + buffer.offset if position == ARENA else base
             if not is_map:
                 self._words[number] = address
             elif number in self._maps:

@@ -93,8 +93,9 @@ class Launches:
             )
             launches, kernels = self.plan(sizes, tensors), self.kernels.for_sizes(sizes).on(device)
             found = replay.Replays(partial(replay.Replay, launches, kernels, arena, stream))
-            if not is_captured:
-                self._replays = dict([*self._replays.items(), (key, found)][-_MOST_REPLAYS:])
+            if not is_captured:  # A new dict, because other threads may be reading the old one.
+                newest = [*self._replays.items(), (key, found)][-_MOST_REPLAYS:]
+                self._replays = dict(newest)
         return found.run([*map(_data_ptr, tensors)])
 
     def _run_on_cpu(

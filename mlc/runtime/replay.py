@@ -135,7 +135,7 @@ class Replay:
         if any(address % 16 for _, address in changes):
             return False
         if self.arena.address != self._arena_address:
-            changes.append((-1, self.arena.address))
+            changes.append((driver.ARENA, self.arena.address))
         # If this is interrupted, the next call patches everything.
         self.addresses, self._arena_address = [], -1
         changed: dict[driver.BoundLaunch, None] = {}
