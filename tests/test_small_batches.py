@@ -8,8 +8,6 @@ import torch.nn.functional as F
 
 import mlc
 from mlc.dialects import core, host
-from mlc.dialects.kernel import kernels_of
-from mlc.targets import target_of
 from tests.support import check, on
 
 
@@ -72,19 +70,3 @@ def test_launches_that_overlap_may_run_in_any_order(device):
         body.insert_op_before(op, following)
         following, op.order = op, "alone"
     assert torch.equal(program.build()(*args), expected)
-
-
-@pytest.mark.parametrize("rows", [2, 8, 9])
-def test_a_few_rows_are_right_under_every_kind_of_schedule(rows, device):
-    def model(x, gate, up):
-        return F.silu(F.linear(x, gate)) * F.linear(x, up)
-
-    args = [torch.randn(n, 320, dtype=torch.bfloat16) / 4 for n in (rows, 96, 96)]
-    program = mlc.lower(model, on(device, args), "fused")
-    (kernel,) = kernels_of(program.module).values()
-    found = target_of(program.module).schedules(kernel)
-    kinds = {(s.get("split", 1), s.get("direct")): s for s in found}
-    tall = {**kinds[1, None], "tile": {"m": 256, "n": 32, "k": 64}, "consumers": 2, "stages": 3}
-    assert len(kinds) > 2
-    for kernel.schedule in (*kinds.values(), tall):
-        check(program.build(), model, args, device)

@@ -38,7 +38,6 @@ class Operands:
         # The tensor cores call an operand transposed if it is not contiguous along the depth.
         self.left_transposed = is_column_major(self.left)
         self.right_transposed = not is_column_major(self.rights[0])
-        self._rows = None if self.left_transposed or self.is_f32 else kernel.extents["m"]
         vector = tensor_cores.store_vector(kernel)
         self.by_lanes = vector == 1
         """Whether the epilogue gives each thread single columns, and not vectors."""
@@ -55,17 +54,6 @@ class Operands:
             for op in loads
             if op not in self._row_loads
         ]
-
-    def loaded_rows(self, tile_rows: int) -> int:
-        """Rows that the left operand does not have are left out. What they give is never stored."""
-        return min(self._rows, tile_rows) if isinstance(self._rows, int) else tile_rows
-
-    def held_rows(self, tile_rows: int) -> int:
-        """The tensor cores can read one group of 8 rows over and over.
-
-        That frees shared memory, so that the next kernel's blocks can set up beside these.
-        """
-        return 8 if self.loaded_rows(tile_rows) <= 8 else tile_rows
 
     def width(self, right: SSAValue) -> expr.Size:
         """A right operand's contiguous extent."""
@@ -141,8 +129,8 @@ class MatmulSchedule(CudaSchedule):
         return spare >= operands.chunk_registers(self.slabs)
 
     def stage_bytes(self, operands: Operands) -> int:
-        columns = operands.groups * self.tile["n"] * (2 if operands.rounds else 1)
-        return (operands.held_rows(self.tile["m"]) + columns) * self.tile["k"] * operands.dtype.size
+        extent = self.tile["m"] + operands.groups * self.tile["n"] * (2 if operands.rounds else 1)
+        return extent * self.tile["k"] * operands.dtype.size
 
     def shared_bytes(self, operands: Operands) -> int:
         notes = 8 * operands.groups * self.tile["n"] + BARRIER_BYTES if operands.is_f32 else 0
@@ -205,7 +193,10 @@ def emit(file: KernelFile) -> KernelSource:
     schedule, operands = MatmulSchedule.of(file.kernel), Operands(file.kernel)
     tile, code = schedule.tile, TensorCoreCode(file, schedule.tile["n"])
     rows, columns = (file.kernel.extents[name] for name in "mn")
-    left_rows = tile["k"] if operands.left_transposed else operands.loaded_rows(tile["m"])
+    # Rows that the matrix does not have are not loaded. What they give is never stored.
+    is_short = isinstance(rows, int) and not (operands.left_transposed or operands.is_f32)
+    unused_rows = max(tile["m"] - rows, 0) if is_short else 0
+    left_rows = tile["k" if operands.left_transposed else "m"] - unused_rows
     right_rows = tile["k" if operands.right_transposed else "n"] // schedule.cluster
     if patches := operands.op.convolution:
         maps = [image_map(operands.left, patches, left_rows)]
@@ -241,8 +232,7 @@ def emit(file: KernelFile) -> KernelSource:
         "COLUMNS": tile["n"],
         "DEPTH": tile["k"],
         "GROUPS": operands.groups,
-        "HELD_ROWS": operands.held_rows(tile["m"]),
-        "LOADED_ROWS": operands.loaded_rows(tile["m"]),
+        "UNUSED_ROWS": unused_rows,
         "OVERLAP_M": rows % 8 == 0 or not operands.left_transposed,
         "OVERLAP_N": columns % 8 == 0 or (code.vector == 1 and not operands.right_transposed),
         "VECTOR": code.vector,

@@ -16,7 +16,6 @@ DEVICE void matmul(Order order, u32 batches, u32 rows, u32 columns, u32 depth, P
   using Product = Wgmma<typename S::T, S::GROUPS * S::COLUMNS, S::A_TRANSPOSED, S::B_TRANSPOSED>;
   constexpr int SHARERS = S::PINGPONG ? 1 : S::CONSUMERS, SLABS = S::ROWS / 64 / SHARERS;
   constexpr int SLAB_BYTES = 64 * ROW_BYTES, PRODUCT_DEPTH = 32 / sizeof(typename S::T);
-  constexpr int LEFT_ROW_BYTES = S::HELD_ROWS < S::ROWS ? 0 : ROW_BYTES;  // With 0, a few rows repeat.
   u32 staging = shared_base() + S::STAGES * Tiles::BYTES;
   Tiles tiles(batches, rows, columns, depth, patches, operand, staging + S::STAGING_BYTES);
 
@@ -36,12 +35,12 @@ DEVICE void matmul(Order order, u32 batches, u32 rows, u32 columns, u32 depth, P
           auto taken = ring.take();
           RoundedTile<S, Tiles::RIGHT_BYTES> rounded;
           if constexpr (S::ROUNDS) rounded.round(taken.slot() + Tiles::Left::BYTES);
-          u64 a = descriptor(taken.slot() + own_rows * LEFT_ROW_BYTES, SLAB_BYTES, 8 * LEFT_ROW_BYTES);
+          u64 a = descriptor(taken.slot() + own_rows * ROW_BYTES, SLAB_BYTES);
           u64 b = descriptor(taken.slot() + Tiles::Left::BYTES, SLAB_BYTES);
           wgmma_fence();
           UNROLL for (int k = 0; k < S::DEPTH; k += PRODUCT_DEPTH) {
             UNROLL for (int slab = 0; slab < SLABS; ++slab)
-              Product::run(accumulators[slab], a + slab * 64 * LEFT_ROW_BYTES / 16 + Tiles::Left::step(k),
+              Product::run(accumulators[slab], a + slab * SLAB_BYTES / 16 + Tiles::Left::step(k),
                            b + Tiles::Right::step(k), true);
           }
           wgmma_commit();

@@ -64,7 +64,7 @@ template <class Rows, class Chunk> struct Fetches {
 
 // `operand(which, batch)` gives the left operand (0) or a right one (1, 2, ...) as a Matrix.
 template <class S, class Patches, class Operand> struct MatmulTiles {
-  using Left = OperandTile<typename S::T, S::HELD_ROWS, S::DEPTH, S::A_TRANSPOSED>;
+  using Left = OperandTile<typename S::T, S::ROWS, S::DEPTH, S::A_TRANSPOSED>;
   using Right = OperandTile<typename S::T, S::COLUMNS, S::DEPTH, S::B_TRANSPOSED>;
   static constexpr int RIGHT_BYTES = S::GROUPS * Right::BYTES, HALVES = 1 + S::ROUNDS;  // See `rounding.cuh`.
   static constexpr int BYTES = Left::BYTES + HALVES * RIGHT_BYTES, BLOCKS = S::CLUSTER * S::SPLIT;
@@ -110,7 +110,7 @@ template <class S, class Patches, class Operand> struct MatmulTiles {
       auto a = operand(0, at.batch);
       NO_UNROLL for (u32 step = first_step; step < first_step + steps; ++step) {
         u32 tap = Patches::TAPS == 1 ? 0 : step / steps_per_tap, k = (step - tap * steps_per_tap) * S::DEPTH;
-        ring.fill(BYTES - (S::HELD_ROWS - S::LOADED_ROWS) * ROW_BYTES, [&](u32 slot, u32 barrier) INLINE {
+        ring.fill(BYTES - S::UNUSED_ROWS * ROW_BYTES, [&](u32 slot, u32 barrier) INLINE {
           if constexpr (Patches::IS_IMAGE) {
             patches.load(slot, a.map, barrier, at.m, tap, k);
           } else {
