@@ -160,3 +160,37 @@ def test_the_result_of_an_attention_with_a_learned_bias_may_be_overwritten():
     inputs = {f"x{n}": Input((2, 3, 4, 4), "f32", "normal", "dense") for n in range(4)}
     lines = ["v0 = F.scaled_dot_product_attention(x0, x1, x2, x3)", "v0.neg_()"]
     Trial(Case(lines, ["v0"], inputs, gradients=True, resized={}, seed=1)).check("passes")
+
+
+@pytest.mark.parametrize("written", ["v0", "v1", "v2"])
+@pytest.mark.parametrize("width", [1, 8])
+def test_what_an_unfused_attention_does_not_save_may_be_overwritten(written, width, device):
+    lines = ["v0 = x0 * 2", "v1 = x1 * 2", "v2 = F.scaled_dot_product_attention(v0, v1, x2)"]
+    inputs = {f"x{n}": Input((2, 2, 5, size), "f32") for n, size in enumerate([width, width, 3])}
+    case = Case([*lines, f"{written}.mul_(2)"], ["v2"], inputs, gradients=True)
+    Trial(case, device).check("cuda")
+
+
+@pytest.mark.parametrize("function", ["prod", "cumprod"])
+def test_roundings_do_not_add_up_in_a_product_of_equal_factors(function, device, target):
+    x = (randn(130, 130, device=device) > 0).tanh() / 130 + 1
+    found = mlc.lower(lambda x: getattr(x, function)(1), (x,), target=target).build()(x)
+    torch.testing.assert_close(found.double(), getattr(x.double(), function)(1), rtol=7e-8, atol=0)
+
+
+def test_a_short_fp32_matmul_is_as_exact_as_plain_sums(device):
+    a, b = randn(300, 4, device=device), randn(4, 200, device=device)
+    found, exact = mlc.lower(torch.matmul, (a, b)).build()(a, b), a.double() @ b.double()
+    assert (found - exact).norm() < 1.25 * (a @ b - exact).norm()
+
+
+def test_a_grouped_convolution_without_channels_has_gradients():
+    inputs = {"x1": Input((1, 0, 4, 4), "f16"), "x2": Input((8, 0, 3, 1), "f16")}
+    lines = ["v0 = F.conv2d(x1, x2, padding=1, groups=2)"]
+    Trial(Case(lines, ["v0"], inputs, gradients=True)).check("passes")
+
+
+def test_fp32_attention_with_sharp_weights_has_accurate_gradients(device):
+    inputs = {f"x{n}": Input((2, 2, 20, 16), "f32") for n in range(3)}
+    lines = ["v0 = F.scaled_dot_product_attention(x0 * 4, x1, x2)"]
+    Trial(Case(lines, ["v0"], inputs, gradients=True), device).check("cuda")

@@ -35,16 +35,9 @@ def keep_factor(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def keeps_shift(is_half: bool, adds_mask: bool) -> bool:
-    """Whether scores must cancel against the shift before anything is added to them.
-
-    An added mask may be huge, and only half precision hides the rounding of a large score.
-    """
-    return adds_mask or not is_half
-
-
-def _keeps_shift(q: Tensor, mask: Tensor | None) -> bool:
-    return keeps_shift(q.itemsize <= 2, mask is not None and mask.dtype is not torch.bool)
+def _is_added(mask: Tensor | None) -> bool:
+    """Such a mask may be huge, so scores must cancel against the shift before all else."""
+    return mask is not None and mask.dtype is not torch.bool
 
 
 def _for_heads_of(q: Tensor, x: Tensor) -> Tensor:
@@ -83,7 +76,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *options: An
     shift = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
     total = (scores - shift).exp().sum(-1, keepdim=True)
     offset = torch.where(total == 0, -math.inf, -total.log2())
-    if not _keeps_shift(q, mask):
+    if not _is_added(mask):
         shift, offset = torch.zeros_like(shift), offset - shift * math.log2(math.e)
     mixed = _dropped(_weights(scores, shift, offset), seed, rate) @ _for_heads_of(q, v)
     return mixed.to(q.dtype), shift, offset
@@ -116,22 +109,24 @@ class Saved(NamedTuple):
 def _score_gradient(grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
     """With the weights that multiplied the values."""
     scores = _scores(saved.q, saved.k, saved.mask, saved.causal, saved.scale)
-    weights = _weights(scores, saved.shift, saved.offset)
-    along = (widened(grad) * saved.result).sum(-1, keepdim=True)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
     spread = _dropped(widened(grad) @ _for_heads_of(saved.q, saved.v).mT, saved.seed, saved.rate)
+    along = (weights * spread).sum(-1, keepdim=True)
     return weights * (spread - along), _dropped(weights, saved.seed, saved.rate)
 
 
-def _backward(grad: Tensor, *arguments: Any) -> Any:
-    saved = Saved(*arguments)
+def _gradients(grad: Tensor, saved: Saved) -> list[Tensor]:
+    """Of the queries, the keys and the values, with all scores written out."""
     q, k, v = saved.q, saved.k, saved.v
     of_scores, weights = _score_gradient(grad, saved)
     of_scores = of_scores * saved.scale
     by_head = of_scores @ _for_heads_of(q, k), of_scores.mT @ widened(q), weights.mT @ widened(grad)
-    return tuple(
-        torch.empty_like(x).copy_(found.unflatten(-3, (x.size(-3), -1)).sum(-3))
-        for x, found in zip((q, k, v), by_head)
-    )
+    return [found.unflatten(-3, (x.size(-3), -1)).sum(-3) for x, found in zip((q, k, v), by_head)]
+
+
+def _backward(grad: Tensor, *arguments: Any) -> Any:
+    found = _gradients(grad, Saved(*arguments))
+    return tuple(torch.empty_like(x).copy_(gradient) for x, gradient in zip(arguments, found))
 
 
 # All three name their arguments as `scaled_dot_product_attention` does.
@@ -159,7 +154,7 @@ class _Trained(torch.autograd.Function):
         rate, _, _ = ctx.options = options
         seed = new_seed(q.device) if rate else None
         result, shift, offset = FORWARD(q, k, v, mask, seed, *options)
-        shift = shift if _keeps_shift(q, mask) else None
+        shift = shift if _is_added(mask) else None
         ctx.save_for_backward(q, k, v, mask, seed, result, shift, offset)
         return result
 
@@ -170,7 +165,9 @@ class _Trained(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             of_scores, _ = _score_gradient(grad, saved)
             of_mask = of_scores.sum_to_size(saved.mask.shape).to(saved.mask.dtype)
-        return *BACKWARD(grad, *saved), of_mask, None, None, None
+        # Scores that are computed again round differently, and only half precision hides that.
+        found = BACKWARD(grad, *saved) if grad.itemsize == 2 else _gradients(grad, saved)
+        return *found, of_mask, None, None, None
 
 
 def traced_attention(
@@ -201,11 +198,27 @@ def traced_attention(
     if not _is_regular(q, k, v, enable_gqa) or _needs_vendor(q, k):
         return eager_attention(*args, dropout_p, is_causal, **options)
     scale = 1 / math.sqrt(int(q.size(-1))) if scale is None else scale
-    # Eager saves values of its own for these, so the model may overwrite the result.
-    learns_mask = attn_mask is not None and attn_mask.requires_grad
-    is_unsaved = bool(learns_mask or dropout_p) if q.is_cpu else q.dtype is torch.float64
-    result: Any = _Trained.apply(*args, float(dropout_p), is_causal, float(scale))
-    return result.clone() if is_unsaved else result
+    settings = float(dropout_p), is_causal, float(scale)
+    if _is_fused_in_eager(*args, dropout_p):
+        return _Trained.apply(*args, *settings)  # pyright: ignore[reportReturnType]
+    # Eager then saves values of its own, so the model may overwrite these three.
+    result: Any = _Trained.apply(q.clone(), k.clone(), v, attn_mask, *settings)
+    return result.clone()
+
+
+def _is_fused_in_eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> bool:
+    """For regular operands. In doubt it says no, which costs only memory."""
+    switches, width = torch.backends.cuda, int(q.size(-1))
+    has_flash = switches.flash_sdp_enabled() and width == int(v.size(-1))
+    if q.is_cpu:
+        return has_flash and not rate and not (mask is not None and mask.requires_grad)
+    if q.dtype is torch.float64 or q.dim() != 4:
+        return False
+    if has_flash and q.itemsize == 2 and width <= 256 and mask is None:
+        return True
+    is_aligned = width % 8 == 0 and int(v.size(-1)) % 8 == 0
+    is_grouped = not statically_known_true(q.size(-3) == k.size(-3))
+    return switches.mem_efficient_sdp_enabled() and is_aligned and not is_grouped
 
 
 def _is_regular(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from mlc.dialects import graph, indexing
 from mlc.dialects.builder import Builder
 from mlc.dialects.op import Op
-from mlc.dialects.types import tensor, type_of
+from mlc.dialects.types import DType, tensor, type_of
 from mlc.targets import target_of
 from mlc.transforms.rewriting import rewrite
 from mlc.transforms.simplify import simplified
@@ -22,12 +22,15 @@ from mlc.transforms.vendor_calls import (
     vendor_scatter,
 )
 
+_SHORT_DEPTH = 8
+
 
 @dataclass(frozen=True)
 class Legalize(ModulePass):
     """Makes a product with a vector a reduction, and sends what has no kernel to the vendor.
 
-    In a `deterministic` module, that includes a scatter whose writes could come in any order.
+    A short fp32 matmul becomes a reduction too, which is more accurate. In a `deterministic`
+    module, the vendor also gets a scatter whose writes could come in any order.
     """
 
     name = "legalize"
@@ -39,7 +42,7 @@ class Legalize(ModulePass):
             match op:
                 case graph.MatmulOp() if op.patches:
                     return None
-                case graph.MatmulOp() if _has_vector(op):
+                case graph.MatmulOp() if _has_vector(op) or _is_short_f32(op):
                     return _matmul_as_reduction(op, build)
                 case graph.MatmulOp() if not target.has_kernel(op):
                     return vendor_matmul(op, build)
@@ -59,6 +62,13 @@ class Legalize(ModulePass):
 def _has_vector(op: graph.MatmulOp) -> bool:
     rows, columns = op.type.shape[-2:]
     return 1 in (rows, columns, type_of(op.operands[0]).shape[-1])
+
+
+def _is_short_f32(op: graph.MatmulOp) -> bool:
+    """Such a sum rounds so little that the tensor cores' pieces would add most of its error."""
+    left = type_of(op.operands[0])
+    depth = left.shape[-1]
+    return left.dtype is DType.f32 and isinstance(depth, int) and depth <= _SHORT_DEPTH
 
 
 def _matmul_as_reduction(op: graph.MatmulOp, build: Builder) -> SSAValue:

@@ -20,7 +20,6 @@ from mlc.importers.attention import (
     Saved,
     drop_threshold,
     keep_factor,
-    keeps_shift,
 )
 
 _LOG2_E = math.log2(math.e)
@@ -123,7 +122,7 @@ def forward(
     result, shift, total = _attend(call, (q, k, v), shape_of(k)[-3], mask, *args)
     offset = call.map("neg", call.map("log2", total))
     offset = call.map("where", call.map("eq", total, 0), -math.inf, offset)
-    if keeps_shift(call.dtype.is_half, mask is not None and type_of(mask).dtype is not DType.i1):
+    if mask is not None and type_of(mask).dtype is not DType.i1:  # It is added, and may be huge.
         return [result, shift, offset]
     return [result, call.constant(0, call.dtype), call.map("fma", shift, -_LOG2_E, offset)]
 

@@ -30,6 +30,8 @@ def _steps(x: SSAValue, weight: SSAValue, lists: Sequence[list[Any]], groups: An
 
 def _plain(call: Call, x: SSAValue, weight: SSAValue, steps: Steps, shape: Shape) -> SSAValue:
     result = tensor(type_of(x).dtype, shape)
+    if 0 in shape_of(weight):
+        return call.expand(call.operand(0, result.dtype), shape)
     return call.add(graph.ConvolutionOp([x, weight], result, **steps._asdict())).result
 
 

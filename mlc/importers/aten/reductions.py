@@ -52,8 +52,14 @@ def moments(
     return mean, centred, average(call, call.map("mul", centred, centred), dims, correction)
 
 
+def accumulated(kind: str, call: Call, x: SSAValue) -> SSAValue:
+    """In the type to combine it in. Factors near 1 round alike, so their errors would add up."""
+    x = call.cast(x, call.dtype)
+    return call.cast(x, DType.f64) if kind == "prod" and call.dtype is DType.f32 else x
+
+
 def reduce(kind: str, call: Call, x: SSAValue, dims: Dims = None, *_: Any, **__: Any) -> SSAValue:
-    return call.reshape(call.reduce(kind, call.cast(x, call.dtype), dims_of(x, dims)), call.shape)
+    return call.reshape(call.reduce(kind, accumulated(kind, call, x), dims_of(x, dims)), call.shape)
 
 
 def test(kind: str, call: Call, x: SSAValue, dims: Dims = None, keepdim: bool = False) -> SSAValue:

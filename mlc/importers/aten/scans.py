@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from mlc.importers.aten.call import Call, aten, lowers, shape_of, wrap_dim
-from mlc.importers.aten.reductions import position_type
+from mlc.importers.aten.reductions import accumulated, position_type
 
 
 def running(kind: str, call: Call, x: SSAValue, dim: int) -> SSAValue:
@@ -14,7 +14,7 @@ def running(kind: str, call: Call, x: SSAValue, dim: int) -> SSAValue:
 
 
 def cumulative(kind: str, call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAValue:
-    return running(kind, call, call.cast(x, call.dtype), dim)
+    return running(kind, call, accumulated(kind, call, x), dim)
 
 
 def cumulative_extreme(kind: str, call: Call, x: SSAValue, dim: int) -> list[SSAValue]:
