@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-Result = TypeVar("Result")
 Alone = Callable[[], AbstractContextManager[None]]
 """Inside its block, the job has the machine to itself."""
 
@@ -49,7 +48,7 @@ def _signal(process: Any, number: int) -> None:
         os.killpg(process.pid, number)  # Once it has a group, that has Inductor's workers too.
 
 
-def in_turns(
+def in_turns[Result](
     jobs: Sequence[Callable[[Alone], Result]], at_once: int, jobs_each: int = 1
 ) -> Iterator[Result | Failure]:
     """The results in order. A process is replaced after `jobs_each` jobs, or a failure."""

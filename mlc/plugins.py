@@ -17,7 +17,7 @@ from importlib.metadata import EntryPoint, distributions
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from xdsl.ir import Dialect
 from xdsl.passes import ModulePass
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from mlc.dialects.op import Op
     from mlc.targets import Target
 
-T = TypeVar("T")
 _STARTED = time.time()
 
 
@@ -56,7 +55,7 @@ class CostModel:
         return schedules[0]
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """Things of one kind by name. One from an entry point is imported when it is first used."""
 
     def __init__(self, kind: str, group: str) -> None:
@@ -125,7 +124,7 @@ _sources: dict[tuple[str, str], str] = {}
 """For each registered item that is not mlc's own, a digest of the source that it came from."""
 
 
-def imports(operator: object) -> Callable[[T], T]:
+def imports[T](operator: object) -> Callable[[T], T]:
     """Decorates the function that builds IR for an operator such as `"aten.mish.default"`."""
     return lambda function: operators.register(function, str(operator))
 

@@ -102,7 +102,8 @@ def test_a_matmul_does_not_round_what_it_overwrites():
     args, without = arguments(half, (48, 48), (48, 64)), "remove absorb-casts"
     program = mlc.lower(model, args, "fused", pipeline=without)
     *_, call, end = main_function(program.module).body.ops
-    call.operands, end.operands = [*call.operands, call.parent.args[1]], []
+    call.set_operands([*call.operands, call.parent.args[1]])
+    end.set_operands([])
     pipeline.run_passes(program.module, [AbsorbCasts()])
     assert len(kernels_of(program.module)) == 2
 

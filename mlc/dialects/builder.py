@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Block, Operation, SSAValue
@@ -13,7 +13,6 @@ from mlc.dialects.indexing import Bound, Index, Shape
 from mlc.dialects.op import Op
 from mlc.dialects.types import DType, TensorType, tensor, type_of
 
-OpT = TypeVar("OpT", bound=Op)
 _TYPE = attrgetter("type")
 
 
@@ -24,7 +23,7 @@ class Builder:
         self.place = place
         self.location: LocationAttr = UnknownLoc() if isinstance(place, Block) else place.location
 
-    def add(self, op: OpT) -> OpT:
+    def add[OpT: Op](self, op: OpT) -> OpT:
         op.location = self.location
         if isinstance(self.place, Block):
             self.place.add_op(op)

@@ -11,10 +11,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
-Monomial: TypeAlias = "tuple[Atom, ...]"
-Terms: TypeAlias = "dict[Monomial, int]"
+type Monomial = tuple[Atom, ...]
+type Terms = dict[Monomial, int]
 
 _cached = lru_cache(maxsize=1 << 16)
 
@@ -96,7 +96,7 @@ class Expr:
         return _divmod(other, self)[1]
 
 
-Size: TypeAlias = int | Expr
+type Size = int | Expr
 
 
 @_cached

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from mlc.dialects import expr
 from mlc.dialects.expr import Size
 
-Shape: TypeAlias = tuple[Size, ...]
-Index: TypeAlias = tuple[Size, ...]
+type Shape = tuple[Size, ...]
+type Index = tuple[Size, ...]
 
 
 class Bound(NamedTuple):

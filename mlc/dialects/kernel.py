@@ -7,7 +7,7 @@ A kernel's arguments are flat buffers. Its indices are `m` (rows), `n` (columns)
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
@@ -23,8 +23,6 @@ from mlc.dialects.indexing import Bound
 from mlc.dialects.literals import Record, format_literal, parse_literal, symbols_in
 from mlc.dialects.op import Op, Property, parse_arguments, print_arguments, print_body, require
 from mlc.dialects.types import DType, tensor, type_of
-
-OpT = TypeVar("OpT", bound=Op)
 
 RUN = 32
 """How many neighbouring columns a matmul's epilogue can reduce."""
@@ -327,7 +325,7 @@ def needed_ops(
     return needed[::-1]
 
 
-def main_loop(definition: Kernel, kind: type[OpT]) -> OpT:
+def main_loop[OpT: Op](definition: Kernel, kind: type[OpT]) -> OpT:
     """The anchor of a kernel that is known to be of this kind."""
     anchor = definition.anchor
     assert isinstance(anchor, kind)

@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from immutabledict import immutabledict
 from xdsl.ir import Data
@@ -22,7 +22,7 @@ from mlc.dialects import expr
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.indexing import Bound, Shape
 
-Record: TypeAlias = Mapping[str, Any]
+type Record = Mapping[str, Any]
 
 _WORDS = {"none": None, "true": True, "false": False, "inf": math.inf, "nan": math.nan}
 

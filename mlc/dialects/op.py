@@ -6,7 +6,7 @@ import re
 from abc import ABCMeta
 from collections.abc import Mapping, Sequence
 from types import UnionType
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Self, TypeAliasType, get_args, get_origin
 
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import traits_def
@@ -26,13 +26,12 @@ from mlc.dialects.literals import (
 from mlc.dialects.types import TensorType, parse_type, type_of
 from mlc.errors import unknown_name
 
-T = TypeVar("T")
 _REQUIRED: Any = object()
 _item: Any = tuple.__getitem__
 """xDSL's tuples of values index themselves in Python, which is several times slower."""
 
 
-class Property(Generic[T]):
+class Property[T]:
     """Declares a property of an op: `dims = Property[tuple[int, ...]]()`."""
 
     def __init__(self, default: T = _REQUIRED) -> None:
@@ -305,6 +304,8 @@ def _operands(parser: Parser) -> list[SSAValue]:
 
 
 def _conforms(value: object, expected: Any) -> bool:
+    if isinstance(expected, TypeAliasType):
+        return _conforms(value, expected.__value__)
     origin, arguments = get_origin(expected), get_args(expected)
     if origin is UnionType:
         return any(_conforms(value, option) for option in arguments)

@@ -85,7 +85,7 @@ def _give_results_own_memory(main: core.FuncOp) -> None:
         return build.materialize(final[x], type_of(x).strides) if x in final else x
 
     results = zip(main.returned.operands, _own_results(main, graph.MaterializeOp))
-    main.returned.operands = [x if own else build.materialize(at_end(x)) for x, own in results]
+    main.returned.set_operands([x if own else build.materialize(at_end(x)) for x, own in results])
 
 
 def _tune(module: ModuleOp) -> None:

@@ -24,8 +24,8 @@ from mlc.importers.torch_hooks.exporting import Comparison
 def narrowed_ranges(program: ExportedProgram, made: Iterable[Comparison]) -> dict[Any, Bounds]:
     """For the sizes at whose value 0 or 1 the model would take another path than was traced."""
     # Each comparison, as one of the gap between its two sides with 0.
-    comparisons = {
-        (compare, a.node.expr - (b if isinstance(b, int) else b.node.expr), a.node.shape_env)
+    comparisons: set[Any] = {
+        (compare, _expression(a) - _expression(b), a.node.shape_env)
         for compare, a, b in (*made, *_implied(program))
         if isinstance(a, torch.SymInt) and isinstance(b, int | torch.SymInt)
     }
@@ -86,3 +86,7 @@ def _stays_in_range(op: Op, sizes: Mapping[str, int]) -> bool:
     index = tuple(expr.substitute(i, sizes) for i in op.index)
     reached = indexing.compose(index, indexing.identity(shapes[0]))
     return all(map(expr.within, reached, concrete(type_of(op.source))))
+
+
+def _expression(size: int | torch.SymInt) -> Any:
+    return size if isinstance(size, int) else size.node.expr

@@ -200,7 +200,7 @@ class _Importer:
             raise UnsupportedError(f"an input is a {type(example).__name__}")
         argument = self.block.insert_arg(kind, len(self.weights))
         words = re.findall("[A-Za-z0-9]+", node.name.lstrip("_0123456789"))
-        argument.name_hint = "_".join(words) or None
+        argument.name_hint = argument.extract_valid_name_hint("_".join(words))
         self.weights.append(weight)
         self.memory.stored[node] = argument
         return argument if value is None else value

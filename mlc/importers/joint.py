@@ -72,7 +72,7 @@ def _give_no_gradient(function: core.FuncOp, places: Iterable[int], constants: i
     nothing = Builder(returned).add(core.SizeOp((), NO_GRADIENT)).result
     for place in places:
         gradients.insert(place, nothing)
-    returned.operands = gradients + [nothing] * constants
+    returned.set_operands(gradients + [nothing] * constants)
 
 
 def _return_new_tensors(module: fx.GraphModule) -> int:

@@ -10,15 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from mlc import debug
 from mlc.runtime import caching, forks
 from mlc.runtime.toolchain import Binary, toolchain_of
-
-T = TypeVar("T")
 
 
 def arch_of(device: torch.device) -> int:
@@ -116,7 +114,7 @@ class Kernels:
         directory = caching.directory_of(self.files) if self.files else self.directory
         return [directory / source.name for source in self.sources]
 
-    def _run(
+    def _run[T](
         self, jobs: Sequence[Callable[[], T]], started: Callable[[], None] = lambda: None
     ) -> dict[str, T]:
         def timed(source: Path, job: Callable[[], T]) -> T:

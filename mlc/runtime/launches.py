@@ -1,14 +1,11 @@
 """How a host program describes its launches."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from mlc.targets.tensor_maps import TensorMap
-
-B = TypeVar("B")
-C = TypeVar("C")
 
 
 class Argument(NamedTuple):
@@ -33,14 +30,14 @@ class Temporary(NamedTuple):
 Buffer = Argument | Temporary
 
 
-class Launch(NamedTuple, Generic[B]):
+class Launch[B](NamedTuple):
     kernel: str
     blocks: int
     inputs: Sequence[B]
     outputs: Sequence[B]
     extras: Sequence[TensorMap[B] | int] = ()
 
-    def with_buffers(self, find: Callable[[B], C]) -> "Launch[C]":
+    def with_buffers[C](self, find: Callable[[B], C]) -> "Launch[C]":
         extras = [
             x if isinstance(x, int) else TensorMap(find(x.buffer), *x[1:]) for x in self.extras
         ]

@@ -1,6 +1,6 @@
 """Descriptors for the tensor memory accelerator (TMA)."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from xdsl.ir import BlockArgument, SSAValue
 
@@ -11,12 +11,10 @@ from mlc.dialects.kernel import Kernel
 from mlc.dialects.patches import Patches
 from mlc.errors import InvalidIRError
 
-B = TypeVar("B")
-
 SWIZZLE_BYTES = 128
 
 
-class TensorMap(NamedTuple, Generic[B]):
+class TensorMap[B](NamedTuple):
     """A view of a kernel's buffer, in elements, with the contiguous dimension first.
 
     A target gives the buffer's position, and sizes as expressions. A launch holds the buffer

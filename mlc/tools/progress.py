@@ -5,9 +5,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
-
-T = TypeVar("T")
 
 INTERVAL_SECONDS = 2.0
 _INTERVALS_BEFORE_REPEATING = 5
@@ -19,7 +16,7 @@ def doing(what: str) -> None:
     _doing = what
 
 
-def counted(what: str, items: Sequence[T]) -> Iterator[T]:
+def counted[T](what: str, items: Sequence[T]) -> Iterator[T]:
     for number, item in enumerate(items, 1):
         doing(f"{what} {number} of {len(items)}")
         yield item

@@ -124,5 +124,5 @@ def _rounding(definition: fused.KernelOp, keeps: bool) -> fused.KernelOp:
             kept = body.insert_arg(old.type, len(body.args))
             kept.name_hint = "rounded"
             copies.append(build.add(core.StridedOp([kept], narrow)).result)
-    matmul.operands = [*matmul.operands, *copies]
+    matmul.set_operands([*matmul.operands, *copies])
     return new

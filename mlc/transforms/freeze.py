@@ -162,5 +162,5 @@ def _move(
         if argument.first_use is None:
             main.body.erase_arg(argument)
     results = [twins[argument] for argument in main.body.args[len(own) :]]
-    init.returned.operands = results
+    init.returned.set_operands(results)
     main.weights = (*main.weights[: len(own)], *map(functions.folded_name, range(len(results))))

@@ -191,7 +191,8 @@ def _join(members: list[host.AllocOp]) -> None:
     for op, offset in zip(members, accumulate(lengths, initial=0)):
         for view in users(op.result):
             if isinstance(view, core.StridedOp):
-                view.operands, view.offset = [block], offset + view.offset
+                view.set_operands([block])
+                view.offset += offset
         replace(op, Builder(op).add(core.StridedOp([block], op.type, offset=offset)).result)
 
 

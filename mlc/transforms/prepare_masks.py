@@ -112,5 +112,5 @@ def _with_counts(op: graph.AttentionOp, counts: list[SSAValue], build: Builder) 
     new = attention_like(op, [*op.operands, *counts], op.result_types, build, skips=True)
     arguments = [new.body.insert_arg(tensor(DType.i32), len(new.body.args)) for _ in counts]
     assert new.body.last_op is not None
-    new.body.last_op.operands = [*new.body.last_op.operands, *arguments]
+    new.body.last_op.set_operands([*new.body.last_op.operands, *arguments])
     return list(new.results)

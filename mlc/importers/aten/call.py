@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,7 +18,6 @@ from mlc.dialects.types import DType, TensorType, type_of
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """Each takes a `Call`, then the operator's arguments with their defaults filled in.
@@ -38,8 +37,8 @@ class RuntimeFloat:
     value: SSAValue
 
 
-Number: TypeAlias = float | Expr | RuntimeFloat
-Operand: TypeAlias = SSAValue | Number
+type Number = float | Expr | RuntimeFloat
+type Operand = SSAValue | Number
 
 
 class Call(Builder):
@@ -141,7 +140,7 @@ class Call(Builder):
         return self.operand(value, self.dtype if is_tensor else self.dtype.widened)
 
 
-def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
+def lowers[Lowering: Callable[..., Any]](*operators: Any) -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(operators, function))
         return function

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from itertools import count
-from typing import TypeVar
 
 from xdsl.ir import SSAValue
 
@@ -18,8 +17,6 @@ from mlc.dialects.types import type_of
 from mlc.targets.analysis import Pattern, is_uniform, pattern
 from mlc.targets.cuda import spelling
 from mlc.targets.scalars import needs_rounding, spelled
-
-T = TypeVar("T")
 
 
 class Grain(IntEnum):
@@ -293,7 +290,7 @@ class TileCode:
         self.lines.append(self.each(grains, statement, [op.offset, *_sizes(op.guards)]))
 
 
-def _replaced(pair: tuple[T, T], axis: int, value: T) -> tuple[T, T]:
+def _replaced[T](pair: tuple[T, T], axis: int, value: T) -> tuple[T, T]:
     return (value, pair[1]) if axis == 0 else (pair[0], value)
 
 
