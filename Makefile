@@ -1,8 +1,8 @@
 # `make test` and `make demo` set up all they need in .venv.
 
 PYTHON ?= python3
-# The version that the tests are run with. With a GPU, pip picks the newest that mlc supports.
-TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,torch==2.13.0)
+# The newest by default. For example: make test PYTHON=python3.12 TORCH=torch==2.11.0
+TORCH ?=
 # For example: make demo ARGS='--target triton'
 ARGS ?=
 
@@ -35,6 +35,5 @@ browser: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH))
-	$(BIN)/pip install --quiet -e '.[dev]'
+	$(BIN)/pip install --quiet -e '.[dev]' $(TORCH)
 	touch $@

@@ -82,7 +82,8 @@ def test_a_checkpoint_with_dropout_and_attention_stays_compiled(device, caplog):
     x = randn(2, 2, 16, 8, device=device, requires_grad=True)
     result = mlc.compile(lambda x: checkpoint(block, x, use_reentrant=False), fullgraph=True)(x)
     kept = result.detach() != 0
-    expected = F.scaled_dot_product_attention(x, x, x).exp() * kept * 2
+    wide = x.double()  # Eager's own fp32 error is more than the tolerance here.
+    expected = F.scaled_dot_product_attention(wide, wide, wide).exp().float() * kept * 2
     assert_same_gradients(result, expected, [x], **CLOSE)
     assert 0.35 < kept.float().mean() < 0.65 and "PyTorch runs" not in caplog.text
 

@@ -15,7 +15,7 @@ try:
     import triton
     from triton import knobs
 except ImportError as error:
-    raise MissingDependencyError("Triton", "pip install 'triton>=3.6' 'numpy<2.4'") from error
+    raise MissingDependencyError("Triton", "pip install 'triton>=3.6'") from error
 
 _PRELUDE = Path(__file__).with_name("triton_prelude.py")
 _SWIZZLE_128B = 3

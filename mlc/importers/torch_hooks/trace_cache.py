@@ -41,6 +41,8 @@ _SWITCHES = """
     deterministic_algorithms deterministic_algorithms_warn_only
     deterministic_fill_uninitialized_memory
 """
+_NEWER_SWITCHES = ("fa3_sdp_enabled", "fa4_sdp_enabled", "cudnn_depthwise_kernel")
+"""PyTorch 2.11 lacks some of these."""
 _LIBRARIES = ("torch", "_operator", "operator", "math", "builtins")
 _SELF_CONTAINED = ("tag_activation_checkpoint", "autograd_function_apply")
 """The higher-order operators whose subgraphs say all that they do."""
@@ -102,6 +104,7 @@ def _settings() -> list[object]:
         [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
         torch.is_autocast_cache_enabled(),
         [getattr(torch._C, f"_get_{name}")() for name in _SWITCHES.split()],
+        [getattr(torch._C, f"_get_{name}", lambda: None)() for name in _NEWER_SWITCHES],
         [x.fp32_precision for x in (backends.cuda.matmul, backends.cudnn.conv)],  # pyright: ignore
         [c.get_config_copy() for c in (config, shapes_config)],
         torch.compiler.config.cache_key_tag,
