@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 from xdsl.ir import Block, SSAValue
 
 from mlc.dialects import collectives, core
@@ -94,17 +95,20 @@ class Memory:
         name, sources = str(node.target), node.all_input_nodes
         if any(map(self.is_on_host, sources)):
             raise UnsupportedError(f"{name} exchanges CPU tensors in a graph for the GPU")
-        if name == collectives.WAIT:
-            if (base := last_base(sources[0])) in self.stored:  # Others may have started one.
-                build = self.at_start() if base.op == "placeholder" else self.build
-                build.add(collectives.wait_for(self.stored[base]))
-            return [self.values[sources[0]]]
+        if name in (collectives.WAIT, f"{collectives.NAMESPACE}.wait_tensors.default"):
+            return [self._waited_for(source) for source in tree_leaves(node.args)]
         if name not in collectives.STARTS:
             raise UnsupportedError(f"{name} is not a collective that mlc knows")
         # Results are dense whatever tracing says, and a copy to other strides would not wait.
         dense_types = [tensor(t.dtype, t.shape) for t in types]
         started = self.extern(node, dense_types, vendor=True, place=self.dense)
         return [self.build.add(collectives.wait_for(x, x.op.operands)).result for x in started]
+
+    def _waited_for(self, node: fx.Node) -> SSAValue:
+        if (base := last_base(node)) in self.stored:  # Others may have started a collective on it.
+            build = self.at_start() if base.op == "placeholder" else self.build
+            build.add(collectives.wait_for(self.stored[base]))
+        return self.values[node]
 
     def dense(self, node: fx.Node) -> SSAValue:
         kind = self.symbols.type(node.meta["val"])
