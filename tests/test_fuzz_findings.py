@@ -46,6 +46,8 @@ def test_each_of_more_than_ten_lookups_keeps_its_own_range():
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_attention_without_heads(grouped):
+    if grouped and torch.__version__ < "2.12":
+        pytest.skip("PyTorch's own attention divides by zero, and ends the process")
     args = [randn(2, 0, 5, 8)] * 3
     program = mlc.lower(partial(F.scaled_dot_product_attention, enable_gqa=grouped), args)
     program = mlc.Program.parse(str(program))

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import networkx
 import torch
 from torch import fx
 
@@ -46,6 +45,8 @@ def partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
 
 def saved_values(joint: Joint) -> list[fx.Node]:
     """Each node is two vertices. A cut before `made` repeats it, and one after `made` saves it."""
+    import networkx  # It is slow to import, and only training needs it.
+
     network: Any = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
 
