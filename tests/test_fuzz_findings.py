@@ -196,3 +196,23 @@ def test_fp32_attention_with_sharp_weights_has_accurate_gradients(device):
     inputs = {f"x{n}": Input((2, 2, 20, 16), "f32") for n in range(3)}
     lines = ["v0 = F.scaled_dot_product_attention(x0 * 4, x1, x2)"]
     Trial(Case(lines, ["v0"], inputs, gradients=True), device).check("cuda")
+
+
+@pytest.mark.parametrize("limits", ["-1, 2", "min=-1", "-300, 300", "max=x0.shape[0] * 9"])
+@pytest.mark.parametrize("dtype", ["u8", "i8"])
+def test_a_limit_beyond_an_integer_types_range_is_treated_as_in_eager(limits, dtype):
+    if limits != "-1, 2" and torch.__version__ < "2.15":
+        pytest.skip("eager may refuse such a limit")
+    case = Case(
+        [f"v0 = x0.clamp({limits})"], ["v0"], {"x0": Input((30, 3), dtype)}, False, {30: 57}
+    )
+    Trial(case).check("passes")
+
+
+def test_the_evaluator_gives_a_result_for_a_sum_over_a_dynamic_size_of_zero():
+    def model(x, y):
+        return x[:-1].sum(0) + y
+
+    shapes = ({0: torch.export.Dim.AUTO}, None)
+    program = mlc.lower(model, (randn(33, 5), y := randn(5)), "fused", dynamic_shapes=shapes)
+    assert torch.equal(program.evaluate(randn(1, 5), y), y)

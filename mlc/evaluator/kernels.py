@@ -51,6 +51,8 @@ class _KernelEvaluator:
         if isinstance(definition, tiled.KernelOp):
             counts = concrete(list(definition.tile_counts.values()), sizes)
             self.shape[-2:] = counts[-2] * self.tile["m"], counts[-1] * self.tile["n"]
+        # A reduction over no columns still has a result for each row.
+        self.runs = 0 not in (self.shape if definition.anchor is None else self.shape[:-1])
         self.names: dict[str, Any] = {**sizes, **grid(list(self.extents), self.shape)}
 
     def step(self, op: Op) -> Any:
@@ -110,7 +112,7 @@ class _KernelEvaluator:
         is_outside = (address < 0) | (address >= self.values[op.buffer].numel())
         if (is_outside & wanted).any() and 0 not in self.shape:
             raise KernelError(f"@{self.kernel.symbol}: the address {op.offset} leaves its buffer")
-        return torch.broadcast_tensors(address, wanted & ~is_outside & (0 not in self.shape))
+        return torch.broadcast_tensors(address, wanted & ~is_outside & self.runs)
 
     def weigh(self, op: graph.KeyLoop, scores: list[Tensor]) -> list[Tensor]:
         (rows, keys), step = scores[0].shape[-2:], self.tile.get("k", 1)

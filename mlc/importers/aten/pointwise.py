@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from xdsl.ir import SSAValue
 
+from mlc.dialects.expr import Expr
 from mlc.dialects.scalar import FUNCTIONS
 from mlc.dialects.types import DType, type_of
 from mlc.importers.aten.call import Call, Declined, Number, Operand, aten, lowers, overloads
@@ -109,8 +110,18 @@ def clamp(call: Call, x: SSAValue, low: Operand | None, high: Operand | None) ->
     x = call.promoted(x)
     for function, limit in (("maximum", low), ("minimum", high)):
         if limit is not None:
-            x = call.map(function, x, call.promoted(limit))
+            x = _limited(call, function, x, limit)
     return x
+
+
+def _limited(call: Call, function: str, x: SSAValue, limit: Operand) -> SSAValue:
+    """A number beyond an integer type's range limits nothing. Before 2.15, PyTorch wraps it."""
+    dtype = call.dtype
+    may_exceed = isinstance(limit, Expr) or (type(limit) is int and dtype.convert(limit) != limit)
+    if dtype.is_float or not may_exceed or torch.__version__ < "2.15":
+        return call.map(function, x, call.promoted(limit))
+    wide = call.map(function, call.cast(x, DType.i64), call.operand(limit, DType.i64))
+    return call.cast(wide, dtype)
 
 
 @lowers(aten.relu.default)
