@@ -24,6 +24,8 @@ SIZES = (3, 8, 2, 5, 16, 1, 4, 7, 17, 24, 32, 33, 64, 72, 130)
 RARE_SIZES = (0, 1, 256, 515, 1030, 4100, 17000)
 LAYOUTS = ("transposed", "gaps", "stepped", "misaligned", "broadcast")
 MOST_ELEMENTS, LARGEST = 70_000, 500
+MOST_SCORES = 50_000_000
+"""The evaluator holds several copies of an attention's scores."""
 
 # Each kind gives its grade for operands that are ROUNDED, EXACT and WHOLE, or None to refuse them.
 KINDS = {
@@ -213,6 +215,10 @@ class Writer:
             self.x = self.values[name]
         text = self.fill(template, name)
         operands = [self.values[name] for name in self.operands]
+        if group == "attention":
+            keys = max(value.shape[-2] for value in operands if value.ndim > 1)
+            if math.prod(self.x.shape[:-1]) * keys > MOST_SCORES:
+                return
         kind = "jump" if kind == "kink" and self.gradients else kind
         grade = KINDS[kind][min(self.grades[storage(value)] for value in operands)]
         if grade is None:
