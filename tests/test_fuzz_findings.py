@@ -216,3 +216,14 @@ def test_the_evaluator_gives_a_result_for_a_sum_over_a_dynamic_size_of_zero():
     shapes = ({0: torch.export.Dim.AUTO}, None)
     program = mlc.lower(model, (randn(33, 5), y := randn(5)), "fused", dynamic_shapes=shapes)
     assert torch.equal(program.evaluate(randn(1, 5), y), y)
+
+
+@pytest.mark.parametrize("function", ["softmax", "log_softmax"])
+def test_an_empty_result_needs_no_kernel_for_its_dtype(function):
+    case = Case([f"v0 = x0.{function}(1)"], ["v0"], {"x0": Input((2, 0), "u8")})
+    Trial(case).check("passes")
+
+
+def test_an_infinity_in_an_integer_tensor_is_pytorchs_error():
+    with pytest.raises(RuntimeError, match="without overflow"):
+        mlc.compile(lambda x: x + torch.full_like(x, torch.inf))(torch.arange(4))

@@ -1,5 +1,6 @@
 """What a lowering works with, and the table that lowerings register in."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -130,6 +131,8 @@ class Call(Builder):
                 return self.cast(value.value, dtype)
             case Expr():
                 return self.cast(self.index(value), dtype)
+            case float() if not (dtype.is_float or dtype is DType.i1 or math.isfinite(value)):
+                raise Declined  # PyTorch says why, if the value is ever needed.
             case int() | float():
                 return self.constant(value, dtype)
         raise Declined

@@ -36,6 +36,13 @@ def _unfold_backward(*args: Any) -> Any:
     return decomposition_table[aten.unfold_backward.default](*args)
 
 
+def _log_softmax(x: Tensor, dim: int, widens: bool) -> Tensor:
+    """Eager accepts integers if there are none, and PyTorch's decomposition does not."""
+    if not x.is_floating_point() and x.numel() == 0:
+        return x.new_empty(x.shape)
+    return decomposition_table[aten._log_softmax.default](x, dim, widens)
+
+
 def _pair_distances(x: Tensor, order: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
     return torch.linalg.vector_norm(x[first] - x[second], order, -1)
@@ -60,6 +67,7 @@ def _weight_norm_backward(
 
 
 _OWN = {
+    aten._log_softmax.default: _log_softmax,
     aten._pdist_forward.default: _pair_distances,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.native_channel_shuffle.default: aten.native_channel_shuffle.default.decompose,
