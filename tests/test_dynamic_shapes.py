@@ -1,5 +1,7 @@
 """One program for every batch size and length."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -125,3 +127,67 @@ def test_a_group_norm_trains_at_any_batch_with_no_fallback(device):
     for batch in (3, 5):
         x = torch.randn(batch, 4, 7, device=device, requires_grad=True)
         torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (run, model)))
+
+
+def from_the_end(x, y):
+    n, written = y.size(0), x.clone()
+    written[-n:] += y
+    written[-n] = 7
+    return x[-n:] * 2, x[-n:-1] * 2, x[-n::2] * 2, x[-n] * 2, x[n - 4] * 2, written
+
+
+def test_a_dynamic_position_may_count_from_the_end(device, target):
+    run = mlc.compile(from_the_end, dynamic=True, strict=True, target=target)
+    for rows, count in ((9, 3), (11, 2), (8, 6), (5, 5)):
+        check(run, from_the_end, (randn(rows, 8), randn(count, 8)), device)
+
+
+@pytest.mark.parametrize(
+    ("cut", "smallest"),
+    [
+        (lambda x, n: x[-n:], 1),
+        (lambda x, n: x[:-n], 1),
+        (lambda x, n: x[: 1 - n], 2),
+        (lambda x, n: x.narrow(0, -n, 1), 1),
+        (lambda x, n: x.tensor_split([-n])[0], 1),
+        (lambda x, n: x[-n], 0),
+    ],
+)
+def test_a_size_that_would_change_the_sign_of_a_position_is_right_or_refused(cut, smallest):
+    def model(x, y):
+        return cut(x, y.size(0)) * 2
+
+    x, shapes = randn(9, 9), (None, {0: Dim.AUTO})
+    program = mlc.lower(model, (x, randn(5)), dynamic_shapes=shapes, strict=True)
+    for count in range(smallest):
+        with pytest.raises(ArgumentError, match="but it must be"):
+            program.evaluate(x, randn(count))
+    for count in range(smallest, 7):
+        check(program.evaluate, model, (x, randn(count)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * x[0, 0, :2].size(0),
+        lambda x: F.interpolate(x, (x.size(2), 3), mode="bicubic", align_corners=True),
+        lambda x: F.grid_sample(x, x.new_ones(1, 2, 2, 2) * 1.3, "bilinear", "reflection", True),
+    ],
+    ids=["clamped slice", "aligned resize", "aligned reflection"],
+)
+def test_a_size_of_one_that_an_operator_treats_apart_is_refused(model):
+    program = mlc.lower(model, (randn(1, 1, 5, 4),), dynamic_shapes=({2: Dim.AUTO},))
+    check(program.evaluate, model, (randn(1, 1, 3, 4),))
+    with pytest.raises(ArgumentError, match="at least 2"):
+        program.evaluate(randn(1, 1, 1, 4))
+
+
+def test_a_size_may_be_a_rounded_ratio(device, target):
+    def model(x):
+        n = x.size(2)
+        resized = [F.interpolate(x, scale_factor=k, mode="bilinear") for k in (0.5, 1.5)]
+        return *resized, x[:, :, : math.ceil(n / 3)] * math.floor(n / 4) + abs(n - 10)
+
+    run = mlc.compile(model, dynamic=True, strict=True, target=target)
+    for sizes in ((9, 14), (12, 7), (23, 8)):
+        check(run, model, (randn(2, 3, *sizes),), device)

@@ -100,6 +100,12 @@ def swapped(x, at):
     return old + x
 
 
+def masked_rows(x, chosen, row):
+    x[chosen] = row
+    x[:, chosen[0]] = row[None, None, :1]
+    return x.index_put((chosen,), row[None], accumulate=True)
+
+
 CASES = {
     "sums": lambda: (
         sums,
@@ -139,6 +145,7 @@ CASES = {
     "shifts": lambda: (shifts, positions(256, 99).char(), positions(14, 99).char() - 3),
     "unsigned shifts": lambda: (shifts, positions(256, 99).byte(), positions(14, 99).byte()),
     "cache": lambda: (cached, torch.randn(2, 9, 8), torch.randn(2, 8), torch.tensor([7, 1])),
+    "masked rows": lambda: (masked_rows, torch.randn(3, 7, 8), awkward(3, 7) > 0, torch.randn(8)),
     "swap": lambda: (swapped, torch.randn(300), torch.randperm(300)[:200]),
 }
 

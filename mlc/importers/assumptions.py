@@ -5,11 +5,12 @@ Dynamo guards on what it has assumed. A graph from `torch.export` has to carry i
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import map_arg
 from torch.utils._pytree import tree_leaves
 from xdsl.dialects.builtin import ModuleOp
 
@@ -20,13 +21,16 @@ from mlc.importers.nodes import named_arguments
 from mlc.importers.symbols import Bounds, hint_of
 from mlc.importers.torch_hooks.exporting import Comparison
 
+_REFLECTION = 2
+"""Among the padding modes of `grid_sample`."""
+
 
 def narrowed_ranges(program: ExportedProgram, made: Iterable[Comparison]) -> dict[Any, Bounds]:
     """For the sizes at whose value 0 or 1 the model would take another path than was traced."""
     # Each comparison, as one of the gap between its two sides with 0.
     comparisons: set[Any] = {
         (compare, _expression(a) - _expression(b), a.node.shape_env)
-        for compare, a, b in (*made, *_implied(program))
+        for compare, a, b in chain(made, *map(_implied, program.graph.nodes))
         if isinstance(a, torch.SymInt) and isinstance(b, int | torch.SymInt)
     }
     ranges: dict[Any, Bounds] = {}
@@ -50,15 +54,27 @@ def _holds(compare: Any, gap: Any, sizes: Mapping[Any, int]) -> bool | None:
         return None
 
 
-def _implied(program: ExportedProgram) -> Iterator[Comparison]:
-    """By the operators whose rank, or number of results, is different for a size of 1."""
-    for node in program.graph.nodes:
-        name = str(node.target)
-        if name.startswith(("aten.squeeze", "aten.chunk")):
-            shape = node.args[0].meta["val"].shape
-            # `squeeze` takes no dimension, one or several.
-            dims = tree_leaves(named_arguments(node).get("dim", [])) or range(len(shape))
-            yield from ((operator.eq, shape[dim], 1) for dim in dims if shape)
+def _implied(node: Any) -> Iterator[Comparison]:
+    """By an operator that treats a small size, or a negative position, as a case of its own."""
+    if getattr(node.target, "namespace", None) != "aten":
+        return
+    name = str(node.target).split(".")[1]
+    given: Any = map_arg(named_arguments(node), lambda source: source.meta.get("val"))
+    shape = getattr(next(iter(given.values()), None), "shape", ())
+    if name in ("squeeze", "squeeze_", "chunk"):
+        # `squeeze` takes no dimension, one or several.
+        dims = tree_leaves(given.get("dim", [])) or range(len(shape))
+        yield from ((operator.eq, shape[dim], 1) for dim in dims if shape)
+    if name in ("slice", "slice_scatter", "narrow", "tensor_split"):
+        yield from ((operator.lt, position, 0) for position in tree_leaves(given))
+    if name == "slice":
+        ends = (abs(given[end]) for end in ("start", "end") if isinstance(given[end], int))
+        yield from ((operator.lt, shape[given["dim"]], end) for end in ends)
+    # With aligned corners, these divide by a size less one.
+    if given.get("align_corners") and name.startswith("upsample"):
+        yield from ((operator.eq, size, 1) for size in node.meta["val"].shape[2:])
+    if given.get("align_corners") and given.get("padding_mode") == _REFLECTION:
+        yield from ((operator.eq, size, 1) for size in shape[2:])
 
 
 def exclude_unsafe_sizes(module: ModuleOp) -> None:

@@ -38,6 +38,13 @@ _OPERATORS = {
     "LessThan": lambda a, b: expr.maximum(b - a + 1, 0),
     "StrictLessThan": lambda a, b: expr.maximum(b - a, 0),
 }
+_ROUNDINGS = {
+    "TruncToInt": lambda a, b: a // b,
+    "FloorToInt": lambda a, b: a // b,
+    "CeilToInt": expr.ceil_div,
+}
+_SHORT_FACTOR = 1 << 10
+"""A float that is a ratio of smaller integers multiplies any size without a rounding."""
 
 
 class Bounds(NamedTuple):
@@ -96,7 +103,14 @@ class Symbols:
                 self._sizes[value] = self._declare(value, environment)
             return self._sizes[value]
         kind = type(value).__name__
-        operands = [self._convert(arg, environment) for arg in value.args if kind != "Rational"]
+        if kind in _ROUNDINGS and (ratio := _exact_ratio(value.args[0])):
+            above, below = (self._convert(part, environment) for part in ratio)
+            if expr.non_negative(above) and expr.non_negative(below):
+                return _ROUNDINGS[kind](above, below)
+        if kind == "Abs":
+            return expr.maximum(size := self._convert(value.args[0], environment), -size)
+        parts = () if kind in _ROUNDINGS else value.args
+        operands = [self._convert(part, environment) for part in parts]
         if kind in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] >= 0:
             return expr.product([operands[0]] * operands[1])
         divides = "Div" in kind or "Mod" in kind
@@ -121,6 +135,17 @@ class Symbols:
         lowest = int(bounds.lower) if bounds.lower > 2 or isinstance(bounds, Bounds) else 0
         self.declarations.append(SymbolOp(symbol=name, hint=hint, lowest=lowest, highest=highest))
         return expr.symbol(name)
+
+
+def _exact_ratio(value: Any) -> tuple[Any, Any] | None:
+    """`n / 2` or `0.75 * n` as a ratio of integers, but not `0.3 * n`, which is rounded."""
+    if type(value).__name__ == "IntTrueDiv":
+        return value.args
+    factor, size = value.as_coeff_Mul()
+    above, below = float(factor).as_integer_ratio()
+    if type(size).__name__ == "ToFloat" and max(above, below) < _SHORT_FACTOR:
+        return above * size.args[0], sympy.Integer(below)
+    return None
 
 
 def hint_of(symbol: sympy.Symbol, environment: Any) -> int:

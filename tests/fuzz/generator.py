@@ -41,6 +41,7 @@ TEMPLATES = {
         move {x}.‹flatten({min(d, e)}, {max(d, e)})¦unflatten({d}, (‹2, -1¦-1, 2¦-1, 4¦3, -1›))›
         move {x}.reshape(‹-1¦{n}, -1¦-1, {n}¦{x}.shape[::-1]›)
         move {x}[{":, " * d}‹1:¦:-1¦::2¦1::3¦2:5¦-3:¦:{n} // 2¦{n} // 2:¦0¦-1¦None›]
+        move {x}[{":, " * d}‹-({n} // 2):¦3 - {n}:¦-{n}:-1¦-({n} // 2)::2¦-({n} // 2)¦{n} - 3›]
         move {x}.unsqueeze({d}).expand(*{x}.shape[:{d}], ‹2¦3¦{n}›, *{x}.shape[{d}:])
         move {x}.‹flip({d})¦roll(‹1¦-2¦5›, {d})¦repeat_interleave(2, {d})¦tile(‹2¦2, 1›)¦clone()›
         move {x}.‹diagonal(‹0¦1¦-2›, {d}, {e})¦unfold({d}, ‹2¦3›, ‹1¦2¦3›)¦tril(‹0¦-1›)¦triu(1)›
@@ -87,6 +88,8 @@ TEMPLATES = {
         ring {x}‹¦[{":, " * d}‹1:¦::2¦0¦:-1›]›.‹add_(1)¦mul_(2)¦neg_()¦zero_()¦fill_(3)›
         ring {x}.‹add_¦mul_¦sub_¦copy_›(‹{y()}¦{x}.flip({d})¦{x}.sum({d}, True)›)
         move {x}[{":, " * d}‹1:] = {x}[{":, " * d}:-1].clone()¦-1] = {like(*s[:d], *s[d + 1:])}›
+        move {x}[{":, " * d}‹-({n} // 2):¦-({n} // 2)¦3 - {n}:-1›] = 1
+        move {x}[{like(*s[:d + 1], dtype="i1")}] = {like(*s[d + 1:])}
         move ‹{x}[{shuffle(s[0])}[:2]] = ‹1¦{like(*s[1:])}›¦{x}.masked_fill_({mask(s)}, 2)›
         ring {x}.index_add_({d}, {index(N)} % {n}, {like(*s[:d], N, *s[d + 1:])})
         smooth {x}.‹tanh_()¦div_(3)›""",
@@ -112,7 +115,7 @@ TEMPLATES = {
         ring F.conv_transpose{len(s) - 2}d({x}, {filter(s[1], N)}, None, ‹1¦2›, ‹0¦1›)
         kink F.max_pool2d({x}, ‹2¦3›, ‹1¦2›, ‹0¦1›, ceil_mode=‹False¦True›)
         smooth F.‹avg_pool2d({x}, ‹2¦3›, ‹1¦2›, ‹0¦1›)¦adaptive_avg_pool2d({x}, ‹1¦3›)›
-        smooth F.interpolate({x}, scale_factor=2, mode='‹nearest¦bilinear›')""",
+        smooth F.interpolate({x}, scale_factor=‹2¦1.5¦0.5›, mode='‹nearest¦bilinear›')""",
 }
 PLAIN_GROUPS = ("map", "view", "reduce", "index", "write", "view", "map")
 HEAVY_GROUPS = ("layer", "layer", "attention", "image")

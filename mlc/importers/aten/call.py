@@ -168,11 +168,8 @@ def wrap_dim(dim: int, value: SSAValue) -> int:
 
 def wrap_position(position: Size, size: Size) -> Size:
     """A position that may count from the end."""
-    if expr.non_negative(position):
-        return position
-    if expr.non_negative(-position - 1):
-        return position + size
-    raise Declined
+    is_negative = expr.minimum(expr.maximum(-position, 0), 1)
+    return position + is_negative * size
 
 
 def replaced(values: Shape, dim: int, *new: Size) -> Shape:

@@ -142,8 +142,11 @@ def index_put(
     call: Call, x: SSAValue, indices: Sequence[SSAValue | None], values: SSAValue, accumulate: bool
 ) -> SSAValue:
     values, (*skipped, last) = call.cast(values, call.dtype), indices
-    if last and type_of(last).dtype is DType.i1 and not any(skipped) and not shape_of(values):
+    if last and type_of(last).dtype is DType.i1 and not any(skipped):
         rest = call.shape[len(skipped) + len(shape_of(last)) :]
+        if any(size != 1 for size in shape_of(values)[: -len(rest) or None]):
+            raise Declined  # Each chosen position may have a value of its own.
+        values = call.reshape(values, shape_of(values)[-len(rest) :] if rest else ())
         mask = call.reshape(last, (*shape_of(last), *[1] * len(rest)))
         return call.map("where", mask, call.map("add", x, values) if accumulate else values, x)
     shape, index, lookups = advanced_index(call, x, indices)
@@ -236,10 +239,11 @@ def _is_argument(x: SSAValue) -> bool:
 
 @lowers(aten.slice_scatter.default)
 def slice_scatter(
-    call: Call, x: SSAValue, part: SSAValue, dim: int, start: Size | None, _: object, step: Size
+    call: Call, x: SSAValue, part: SSAValue, dim: int, start: Size | None, end: Any, step: Size
 ) -> SSAValue:
     dim, part = wrap_dim(dim, x), call.cast(part, call.dtype)
-    first, size = slice_start(start, call.shape[dim]), shape_of(part)[dim]
+    size = shape_of(part)[dim]
+    first = slice_start(call.shape[dim], size, start, end, step)
     part = call.expand(part, replaced(call.shape, dim, size))
     if size == call.shape[dim]:
         return part
@@ -255,7 +259,7 @@ def slice_scatter(
 @lowers(aten.select_scatter.default)
 def select_scatter(call: Call, x: SSAValue, part: SSAValue, dim: int, position: Size) -> SSAValue:
     row = call.reshape(part, replaced(call.shape, wrap_dim(dim, x), 1))
-    return slice_scatter(call, x, row, dim, position, None, 1)
+    return slice_scatter(call, x, row, dim, position, position + 1, 1)
 
 
 @lowers(aten.diagonal_scatter.default)

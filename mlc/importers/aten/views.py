@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xdsl.ir import SSAValue
 
 from mlc.dialects import expr, graph, indexing
-from mlc.dialects.expr import Size
+from mlc.dialects.expr import Expr, Size
 from mlc.dialects.indexing import Index, Shape, identity
 from mlc.dialects.types import tensor
 from mlc.importers.aten.call import (
@@ -25,6 +25,9 @@ from mlc.importers.aten.call import (
     wrap_dim,
     wrap_position,
 )
+
+_OPEN = (None, 2**63 - 1)
+"""How PyTorch writes the end of `x[start:]`."""
 
 
 @lowers(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
@@ -49,15 +52,19 @@ def transpose(call: Call, x: SSAValue, first: int = 0, second: int = -1) -> SSAV
     return call.permute(x, [swaps.get(dim, dim) for dim in range(len(call.shape))])
 
 
-def slice_start(start: Size | None, size: Size) -> Size:
+def slice_start(size: Size, length: Size, start: Size | None, end: Size | None, step: Size) -> Size:
     """Needs no upper limit, because a slice that starts past the end is empty."""
+    if isinstance(start, Expr) and not expr.non_negative(start) and end in _OPEN and step == 1:
+        return size - length  # For `x[-n:]`, this spares every index the test of whether n is 0.
     return expr.maximum(wrap_position(start or 0, size), 0)
 
 
 @lowers(aten.slice.Tensor)
-def slice_(call: Call, x: SSAValue, dim: int, start: Size | None, _: Size, step: Size) -> SSAValue:
+def slice_(
+    call: Call, x: SSAValue, dim: int, start: Size | None, end: Size | None, step: Size
+) -> SSAValue:
     dim, index = wrap_dim(dim, x), identity(call.shape)
-    first = slice_start(start, shape_of(x)[dim])
+    first = slice_start(shape_of(x)[dim], call.shape[dim], start, end, step)
     return call.view(x, replaced(index, dim, first + step * index[dim]), call.shape)
 
 
