@@ -169,11 +169,12 @@ def test_a_size_that_would_change_the_sign_of_a_position_is_right_or_refused(cut
 @pytest.mark.parametrize(
     "model",
     [
+        lambda x: torch.squeeze_copy(x, 2),
         lambda x: x * x[0, 0, :2].size(0),
         lambda x: F.interpolate(x, (x.size(2), 3), mode="bicubic", align_corners=True),
         lambda x: F.grid_sample(x, x.new_ones(1, 2, 2, 2) * 1.3, "bilinear", "reflection", True),
     ],
-    ids=["clamped slice", "aligned resize", "aligned reflection"],
+    ids=["squeeze", "clamped slice", "aligned resize", "aligned reflection"],
 )
 def test_a_size_of_one_that_an_operator_treats_apart_is_refused(model):
     program = mlc.lower(model, (randn(1, 1, 5, 4),), dynamic_shapes=({2: Dim.AUTO},))

@@ -238,3 +238,25 @@ def test_backward_overwrites_logits_only_if_nothing_else_holds_them(holder, devi
         torch.testing.assert_close(found, expected)
     assert in_place == {"nobody": [True], "graph": [False, True], "user": [False]}[holder]
     torch.testing.assert_close(held, before, rtol=0, atol=0)
+
+
+def test_a_result_made_without_gradients_can_take_some_in_place(device):
+    """The traced group norm ends in a view, and eager's does not."""
+    x, bias = randn(3, 6, 4, device=device), randn(4, device=device, requires_grad=True)
+    with torch.no_grad():
+        result = mlc.compile(lambda x: F.group_norm(x, 2), dynamic=True, strict=True)(x)
+    result += bias
+    (gradient,) = torch.autograd.grad(result.sum(), bias)
+    assert gradient.tolist() == [result.numel() / 4] * 4
+
+
+def test_autograd_notices_a_write_through_another_result(device):
+    def model(x):
+        y = x + 1
+        return y, y[0]
+
+    whole, row = mlc.compile(model, strict=True)(randn(6, 4, device=device))
+    loss = (row * randn(4, device=device, requires_grad=True)).sum()
+    whole.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -58,10 +58,10 @@ def _implied(node: Any) -> Iterator[Comparison]:
     """By an operator that treats a small size, or a negative position, as a case of its own."""
     if getattr(node.target, "namespace", None) != "aten":
         return
-    name = str(node.target).split(".")[1]
+    name = str(node.target).split(".")[1].removesuffix("_copy").removesuffix("_")
     given: Any = map_arg(named_arguments(node), lambda source: source.meta.get("val"))
     shape = getattr(next(iter(given.values()), None), "shape", ())
-    if name in ("squeeze", "squeeze_", "chunk"):
+    if name in ("squeeze", "chunk", "unsafe_chunk"):
         # `squeeze` takes no dimension, one or several.
         dims = tree_leaves(given.get("dim", [])) or range(len(shape))
         yield from ((operator.eq, shape[dim], 1) for dim in dims if shape)

@@ -1,6 +1,7 @@
 """Prints the host level as a Python module that launches the kernels."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -110,6 +111,7 @@ class _HostPrinter:
         self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
         self.size_sources = size_sources(self.function)
         self.symbols = sorted(self.sizes.symbols)
+        self.shared = _shared_with_the_caller(function)
         self.names: dict[SSAValue, str] = {a: f"arg{a.index}" for a in self.function.body.args}
 
     def printed(self) -> dict[str, Any]:
@@ -177,8 +179,7 @@ class _HostPrinter:
             case core.StridedOp():
                 layout = f"{_sizes(op.type.shape)}, {_sizes(op.type.strides)}"
                 source = self.names[op.operands[0]]
-                is_own = self.function.saves and isinstance(op.operands[0].owner, host.AllocOp)
-                function = "part" if is_own else "view"
+                function = "view" if op.operands[0] in self.shared else "part"
                 return f"{results} = {function}({source}, {layout}, {python_size(op.offset)})"
             case core.ExternOp():
                 keywords = (f"{k}={self.literal(v, op)}" for k, v in (op.kwargs or {}).items())
@@ -235,6 +236,17 @@ class _HostPrinter:
             parts.append([_extra(extra, buffers) for extra in extras])
         lists = ", ".join(f"[{', '.join(part)}]" for part in parts)
         return f"{op.callee!r}, {python_size(op.blocks)}, {lists}"
+
+
+def _shared_with_the_caller(function: core.FuncOp) -> set[SSAValue]:
+    """The buffers whose parts autograd must know as views, to notice a write through another.
+
+    Any other result is no view, or else it could not be written in place once gradients are on.
+    """
+    results = function.returned.operands
+    bases = [x.owner.operands[0] if isinstance(x.owner, core.StridedOp) else x for x in results]
+    counts = Counter(bases)
+    return {*function.body.args, *(x for x in bases[: -function.saves or None] if counts[x] > 1)}
 
 
 def _is_temporary(value: SSAValue) -> bool:
