@@ -218,9 +218,11 @@ def test_the_evaluator_gives_a_result_for_a_sum_over_a_dynamic_size_of_zero():
     assert torch.equal(program.evaluate(randn(1, 5), y), y)
 
 
-@pytest.mark.parametrize("function", ["softmax", "log_softmax"])
-def test_an_empty_result_needs_no_kernel_for_its_dtype(function):
-    case = Case([f"v0 = x0.{function}(1)"], ["v0"], {"x0": Input((2, 0), "u8")})
+@pytest.mark.parametrize(
+    ("function", "dtype"), [("softmax", "u8"), ("softmax", "i1"), ("log_softmax", "u8")]
+)
+def test_an_empty_result_needs_no_kernel_for_its_dtype(function, dtype):
+    case = Case([f"v0 = x0.{function}(1)"], ["v0"], {"x0": Input((2, 0), dtype)})
     Trial(case).check("passes")
 
 

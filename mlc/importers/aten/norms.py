@@ -12,6 +12,8 @@ from mlc.importers.aten.reductions import average, dims_of, moments
 
 @lowers(aten._softmax.default)
 def softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool) -> SSAValue:
+    if 0 in call.shape:  # Eager then accepts any dtype.
+        return x
     dims = dims_of(x, dim)
     weights = call.map("exp", call.map("sub", x, call.reduce("max", x, dims)))
     return call.map("div", weights, call.reduce("sum", weights, dims))
