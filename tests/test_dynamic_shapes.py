@@ -186,9 +186,9 @@ def test_a_size_of_one_that_an_operator_treats_apart_is_refused(model):
 def test_a_size_may_be_a_rounded_ratio(device, target):
     def model(x):
         n = x.size(2)
-        resized = [F.interpolate(x, scale_factor=k, mode="bilinear") for k in (0.5, 1.5)]
+        resized = [F.interpolate(x[..., 3:], scale_factor=k, mode="bilinear") for k in (0.5, 1.5)]
         return *resized, x[:, :, : math.ceil(n / 3)] * math.floor(n / 4) + abs(n - 10)
 
     run = mlc.compile(model, dynamic=True, strict=True, target=target)
-    for sizes in ((9, 14), (12, 7), (23, 8)):
+    for sizes in ((9, 14), (12, 9), (23, 8)):
         check(run, model, (randn(2, 3, *sizes),), device)

@@ -39,7 +39,7 @@ _OPERATORS = {
     "StrictLessThan": lambda a, b: expr.maximum(b - a, 0),
 }
 _ROUNDINGS = {
-    "TruncToInt": lambda a, b: a // b,
+    "TruncToInt": lambda a, b: expr.maximum(a, 0) // b - expr.maximum(-a, 0) // b,
     "FloorToInt": lambda a, b: a // b,
     "CeilToInt": expr.ceil_div,
 }
@@ -105,7 +105,7 @@ class Symbols:
         kind = type(value).__name__
         if kind in _ROUNDINGS and (ratio := _exact_ratio(value.args[0])):
             above, below = (self._convert(part, environment) for part in ratio)
-            if expr.non_negative(above) and expr.non_negative(below):
+            if expr.non_negative(below):
                 return _ROUNDINGS[kind](above, below)
         if kind == "Abs":
             return expr.maximum(size := self._convert(value.args[0], environment), -size)
