@@ -89,7 +89,7 @@ TEMPLATES = {
         ring {x}.‹add_¦mul_¦sub_¦copy_›(‹{y()}¦{x}.flip({d})¦{x}.sum({d}, True)›)
         move {x}[{":, " * d}‹1:] = {x}[{":, " * d}:-1].clone()¦-1] = {like(*s[:d], *s[d + 1:])}›
         move {x}[{":, " * d}‹-({n} // 2):¦-({n} // 2)¦3 - {n}:-1›] = 1
-        move {x}[{like(*s[:d + 1], dtype="i1")}] = {like(*s[d + 1:])}
+        move {x}[{like(*s[:d], s[d], dtype="i1")}] = {like(*s[d + 1:])}
         move ‹{x}[{shuffle(s[0])}[:2]] = ‹1¦{like(*s[1:])}›¦{x}.masked_fill_({mask(s)}, 2)›
         ring {x}.index_add_({d}, {index(N)} % {n}, {like(*s[:d], N, *s[d + 1:])})
         smooth {x}.‹tanh_()¦div_(3)›""",
