@@ -250,6 +250,28 @@ def test_a_result_made_without_gradients_can_take_some_in_place(device):
     assert gradient.tolist() == [result.numel() / 4] * 4
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.view(2, 3, 4),
+        lambda y: y.t()[1:, ::2],
+        lambda y: y[None].expand(1, 6, 4),
+        lambda y: y.t().reshape(24),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_that_views_a_saved_tensor_may_be_overwritten(view, dynamic, device):
+    def model(x, w):
+        return view(torch.softmax(x.cumsum(0) @ w, 0))
+
+    x, w = (randn(*shape, device=device, requires_grad=True) for shape in ((6, 4), (4, 4)))
+    eager, result = model(x, w), mlc.compile(model, dynamic=dynamic, strict=True)(x, w)
+    assert result.stride()[1:] == eager.stride()[1:]
+    scale = randn(*eager.shape, device=device)
+    expected = torch.autograd.grad((eager * scale).sum(), (x, w))
+    torch.testing.assert_close(torch.autograd.grad(result.mul_(scale).sum(), (x, w)), expected)
+
+
 def test_autograd_notices_a_write_through_another_result(device):
     def model(x):
         y = x + 1
