@@ -27,6 +27,8 @@ _REFLECTION = 2
 
 def narrowed_ranges(program: ExportedProgram, made: Iterable[Comparison]) -> dict[Any, Bounds]:
     """For the sizes at whose value 0 or 1 the model would take another path than was traced."""
+    if not program.range_constraints:
+        return {}
     # Each comparison, as one of the gap between its two sides with 0.
     comparisons: set[Any] = {
         (compare, _expression(a) - _expression(b), a.node.shape_env)

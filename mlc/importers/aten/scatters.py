@@ -22,6 +22,7 @@ from mlc.importers.aten.call import (
     replaced,
     shape_of,
     wrap_dim,
+    wrap_position,
 )
 from mlc.importers.aten.lookups import FIRST, advanced_index, from_start, gather_op, laid_along
 from mlc.importers.aten.scans import running
@@ -241,10 +242,16 @@ def _is_argument(x: SSAValue) -> bool:
 def slice_scatter(
     call: Call, x: SSAValue, part: SSAValue, dim: int, start: Size | None, end: Any, step: Size
 ) -> SSAValue:
-    dim, part = wrap_dim(dim, x), call.cast(part, call.dtype)
+    dim = wrap_dim(dim, x)
+    first = slice_start(call.shape[dim], shape_of(part)[dim], start, end, step)
+    return _spliced(call, x, part, dim, first, step)
+
+
+def _spliced(
+    call: Call, x: SSAValue, part: SSAValue, dim: int, first: Size, step: Size
+) -> SSAValue:
     size = shape_of(part)[dim]
-    first = slice_start(call.shape[dim], size, start, end, step)
-    part = call.expand(part, replaced(call.shape, dim, size))
+    part = call.expand(call.cast(part, call.dtype), replaced(call.shape, dim, size))
     if size == call.shape[dim]:
         return part
     if _is_argument(x):  # A scatter can update it in place. Elsewhere, a choice fuses better.
@@ -259,7 +266,7 @@ def slice_scatter(
 @lowers(aten.select_scatter.default)
 def select_scatter(call: Call, x: SSAValue, part: SSAValue, dim: int, position: Size) -> SSAValue:
     row = call.reshape(part, replaced(call.shape, wrap_dim(dim, x), 1))
-    return slice_scatter(call, x, row, dim, position, position + 1, 1)
+    return _spliced(call, x, row, wrap_dim(dim, x), wrap_position(position, call.shape[dim]), 1)
 
 
 @lowers(aten.diagonal_scatter.default)
