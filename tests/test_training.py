@@ -272,6 +272,15 @@ def test_a_result_that_views_a_saved_tensor_may_be_overwritten(view, dynamic, de
     torch.testing.assert_close(torch.autograd.grad(result.mul_(scale).sum(), (x, w)), expected)
 
 
+def test_compiled_autograd_gives_eagers_gradients(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU()).to(device)
+    x = randn(5, 8, device=device)
+    expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        mlc.compile(lambda: model(x).square().sum().backward())()
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
+
+
 def test_autograd_notices_a_write_through_another_result(device):
     def model(x):
         y = x + 1

@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
+from torch._dynamo import disable
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 
@@ -89,6 +91,15 @@ def _without_listings() -> AbstractContextManager[object]:
     )
 
 
+def _aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """Dynamo's own wrapper would import Inductor's IR and scheduler, just for a debug log."""
+    from torch._functorch.aot_autograd import aot_module_simplified
+
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # As compiled autograd gives.
+        return flatten_graph_inputs(module, inputs, partial(_aot_autograd, **options))
+    return disable(aot_module_simplified(module, inputs, **options))
+
+
 def trace_aten(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -100,8 +111,6 @@ def trace_aten(
 
     Backward is compiled at once, so that it sees the same switches and can be stored with forward.
     """
-    from torch._dynamo.backends.common import aot_autograd
-
     compiled: dict[Compiler, Any] = {}
 
     def compile_aten(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
@@ -111,10 +120,11 @@ def trace_aten(
         compiled[compiler] = compiler(graph, examples)
         return compiled[compiler]
 
-    backend = aot_autograd(
+    backend = partial(
+        _aot_autograd,
         inference_compiler=partial(compile_aten, compilers.inference),
         fw_compiler=partial(compile_aten, compilers.forward),
-        bw_compiler=partial(compile_aten, compilers.backward),
+        bw_compiler=lambda *graph: disable(compile_aten(compilers.backward, *graph)),
         decompositions=table,
         partition_fn=split,
         keep_inference_input_mutations=True,
