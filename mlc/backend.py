@@ -23,7 +23,7 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.masks import drop_constant_masks
     from mlc.importers.partition import partition
     from mlc.importers.parts import compile_parts, operators_of
-    from mlc.importers.torch_hooks import aot, dynamo, trace_cache
+    from mlc.importers.torch_hooks import aot, dynamo, trace_cache, view_results
     from mlc.importers.torch_hooks.partitioner import handed_on
     from mlc.options import Options, parse_options
     from mlc.runtime import caching
@@ -145,16 +145,19 @@ def _compile_aten(
     objects = handed_on(module.graph)
     results: Any = module.graph.output_node().args[0]
     passed = {position: objects[x] for position, x in enumerate(results) if x in objects}
+    views = [] if name == BACKWARD else view_results.take_over()
     try:
         interface = Interface(weights, name=name, objects=objects)
         imported = import_graph(module, interface, options.strict)
         executable = _built(options, imported)
         constants, literals = imported.constants, imported.literal_results
         load = partial(_bound, executable, name, imported.device, constants, literals, passed)
-        return trace_cache.Storable(load)
+        return trace_cache.Storable(partial(load, views))
     except UnsupportedError as error:
         if not options.strict:
-            return boxed(_in_parts(options, module, weights, str(error)))
+            view_results.count_writes_to_reshapes(module)
+            function = _in_parts(options, module, weights, str(error))
+            return boxed(view_results.detaching(function, views))
         if name != BACKWARD:
             raise
         return boxed(partial(_refuse, str(error)))
@@ -206,6 +209,7 @@ def _bound(
     constants: list[torch.Tensor],
     literals: dict[int, Any],
     passed: Mapping[int, int],
+    views: list[int],
 ) -> BoxedFunction:
     """The function as AOTAutograd calls it. `passed` has the results that are just an input."""
     function = executable.boxed(name, device)
@@ -215,4 +219,4 @@ def _bound(
         others = literals | {i: arguments[n] for i, n in passed.items()} if passed else literals
         return with_literals(function(arguments), others)
 
-    return run if constants or literals else function
+    return view_results.detaching(run if constants or literals else function, views)

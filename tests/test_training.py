@@ -250,28 +250,6 @@ def test_a_result_made_without_gradients_can_take_some_in_place(device):
     assert gradient.tolist() == [result.numel() / 4] * 4
 
 
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda y: y.view(2, 3, 4),
-        lambda y: y.t()[1:, ::2],
-        lambda y: y[None].expand(1, 6, 4),
-        lambda y: y.t().reshape(24),
-    ],
-)
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_result_that_views_a_saved_tensor_may_be_overwritten(view, dynamic, device):
-    def model(x, w):
-        return view(torch.softmax(x.cumsum(0) @ w, 0))
-
-    x, w = (randn(*shape, device=device, requires_grad=True) for shape in ((6, 4), (4, 4)))
-    eager, result = model(x, w), mlc.compile(model, dynamic=dynamic, strict=True)(x, w)
-    assert result.stride()[1:] == eager.stride()[1:]
-    scale = randn(*eager.shape, device=device)
-    expected = torch.autograd.grad((eager * scale).sum(), (x, w))
-    torch.testing.assert_close(torch.autograd.grad(result.mul_(scale).sum(), (x, w)), expected)
-
-
 def test_compiled_autograd_gives_eagers_gradients(device):
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU()).to(device)
     x = randn(5, 8, device=device)
@@ -279,15 +257,3 @@ def test_compiled_autograd_gives_eagers_gradients(device):
     with torch._dynamo.config.patch(compiled_autograd=True):
         mlc.compile(lambda: model(x).square().sum().backward())()
     torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
-
-
-def test_autograd_notices_a_write_through_another_result(device):
-    def model(x):
-        y = x + 1
-        return y, y[0]
-
-    whole, row = mlc.compile(model, strict=True)(randn(6, 4, device=device))
-    loss = (row * randn(4, device=device, requires_grad=True)).sum()
-    whole.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()

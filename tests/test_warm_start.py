@@ -329,6 +329,14 @@ def test_strict_refuses_a_backward_graph_only_when_it_runs():
         result.sum().backward()
 
 
+def test_autograd_notices_a_write_to_a_view_of_a_saved_tensor_after_a_warm_start(device):
+    for _ in range(2):
+        x = randn(6, 4, device=device, requires_grad=True)
+        result = fresh(lambda x: x.cumsum(0).softmax(1).view(-1))(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.mul_(2).sum().backward()
+
+
 # The host path
 
 

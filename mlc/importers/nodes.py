@@ -66,17 +66,6 @@ def last_base(node: fx.Node) -> fx.Node:
     return list(bases(node))[-1]
 
 
-def is_alias(node: Any) -> bool:
-    """In eager: a view, or a reshape that shares memory without autograd's knowing."""
-    source = node.args[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False) or source.target is aten._unsafe_view.default
-
-
-def owner(node: Any) -> fx.Node:
-    """The start of a chain of aliases."""
-    return owner(node.args[0]) if is_alias(node) else node
-
-
 def location_of(node: fx.Node) -> LocationAttr:
     """The innermost line of the node's trace that is the user's own."""
     return _location(node.meta.get("stack_trace"))

@@ -14,7 +14,7 @@ from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
 from mlc.importers.linear import LINEAR
 from mlc.importers.masks import drop_constant_masks
-from mlc.importers.nodes import aten, has_tag, is_alias, is_tagged_random, owner
+from mlc.importers.nodes import aten, has_tag, is_tagged_random
 from mlc.importers.random import RANDOM
 from mlc.importers.saved import mark_saved
 from mlc.importers.torch_hooks import partitioner
@@ -87,7 +87,7 @@ class _Costs:
                 before = (self.depths[source] for source in node.all_input_nodes)
                 self.depths[node] = max(before, default=0) + _is_barrier(node)
         self.scores = {node for end in self.early for node in _attention_scores(end, joint)}
-        exposed = {owner(node) for node in joint.exposed}
+        exposed = {_base(node) for node in joint.exposed}
         self.unsafe = {node for node in exposed if not self.is_saved_by_eager(node)}
         """What the caller may have overwritten by the time that backward runs."""
         self.reads: dict[fx.Node, int] = {}
@@ -97,7 +97,7 @@ class _Costs:
             self.reads[node] = max(map(self.traffic_from, sources), default=0)
 
     def traffic_from(self, node: fx.Node) -> int:
-        is_inline = is_alias(node) or (_is_in_passing(node) and not self.is_stored(node))
+        is_inline = _is_view(node) or (_is_in_passing(node) and not self.is_stored(node))
         return self.reads[node] if is_inline else bytes_of(node)
 
     def is_wanted(self, node: fx.Node) -> bool:
@@ -128,7 +128,7 @@ class _Costs:
             return 1
         if not isinstance(example, torch.Tensor):
             return None
-        if is_alias(node) and node not in self.joint.kept:
+        if _is_view(node) and node not in self.joint.kept:
             return None
         size = max(bytes_of(node), 1)
         if node in self.joint.written:
@@ -145,7 +145,7 @@ class _Costs:
             return None
         if node in self.joint.checkpointed or node in self.scores:
             return 0
-        if is_alias(node) or _is_number(node) or node.op == "get_attr":
+        if _is_view(node) or _is_number(node) or node.op == "get_attr":
             return 0
         if _is_barrier(node):
             return None
@@ -160,6 +160,15 @@ def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def _is_view(node: Any) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False) or _packet(source) is aten._unsafe_view
+
+
+def _base(node: Any) -> fx.Node:
+    return _base(node.args[0]) if _is_view(node) else node
+
+
 def _is_number(node: fx.Node) -> bool:
     """Arithmetic on sizes and on Python floats."""
     example = node.meta.get("val")
@@ -172,7 +181,7 @@ def _is_number(node: fx.Node) -> bool:
 
 def _is_barrier(node: fx.Node) -> bool:
     """Whether its operands must be in memory: a matmul, a convolution, or a fallback."""
-    if node.op != "call_function" or node.target is operator.getitem or is_alias(node):
+    if node.op != "call_function" or node.target is operator.getitem or _is_view(node):
         return False
     return not _is_number(node) and (node.target not in LOWERINGS or _packet(node) in _ANCHORS)
 
@@ -181,7 +190,7 @@ def _is_in_passing(node: fx.Node) -> bool:
     """Whether a kernel that uses the node can compute it at next to no cost."""
     if node.op != "call_function" or _is_barrier(node):
         return node.op == "get_attr"
-    is_simple = has_tag(node, torch.Tag.pointwise) or _packet(node) in _CHEAP or is_alias(node)
+    is_simple = has_tag(node, torch.Tag.pointwise) or _packet(node) in _CHEAP or _is_view(node)
     is_generated = all(isinstance(x.meta.get("val"), torch.SymInt) for x in node.all_input_nodes)
     is_cheap = is_simple or is_generated or node.target is operator.getitem
     return is_cheap and not is_tagged_random(node)
@@ -189,7 +198,7 @@ def _is_in_passing(node: fx.Node) -> bool:
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
-        if is_alias(user):
+        if _is_view(user):
             yield from _readers(user)
         elif not isinstance(user.meta.get("val"), torch.SymInt):
             yield user
@@ -210,7 +219,7 @@ def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
             return []
         if _packet(users[0]) in _PRODUCTS:
             break
-        if not is_alias(users[0]) and _packet(users[0]) not in (aten._to_copy, aten.clone):
+        if not _is_view(users[0]) and _packet(users[0]) not in (aten._to_copy, aten.clone):
             return []
         after += users
 

@@ -1,12 +1,11 @@
 """The tensors that only a backward graph sees, whose place and layout are mlc's to choose."""
 
 import math
-from functools import cache
 from typing import Any
 
 from torch import Tensor, fx
 
-from mlc.importers.nodes import aten, is_alias, owner
+from mlc.importers.nodes import aten
 
 ONLY_SAVED = "mlc_only_saved"
 """In a node's `meta`: the forward graph returns it for the backward graph alone."""
@@ -17,7 +16,6 @@ _FEWEST_PADDED_COLUMNS = 1024
 
 def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) -> None:
     """The first `visible` results of `forward` are the model's own."""
-    _copy_viewed_results(forward, visible)
     results: Any = forward.graph.output_node().args[0]
     seen = set(results[:visible])
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
@@ -25,28 +23,6 @@ def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) 
         node.meta[ONLY_SAVED] = node not in seen
         if node not in seen and _has_ragged_rows(node) and not _is_viewed_by_a_result(node):
             _pad_rows(node, taken[node.name])
-
-
-def _copy_viewed_results(forward: fx.GraphModule, visible: int) -> None:
-    """AOTAutograd hides from autograd that a result views a saved tensor, and so a write to it."""
-    graph = forward.graph
-    output: Any = graph.output_node()
-    own, saved = output.args[0][:visible], output.args[0][visible:]
-    hidden = {base for base in map(owner, saved) if base.op != "placeholder"} - set(own)
-
-    @cache
-    def copied(node: Any) -> fx.Node:
-        if is_alias(node):
-            return graph.node_copy(node, lambda x: copied(x) if x is node.args[0] else x)
-        copy = graph.call_function(aten.clone.default, (node,))
-        copy.meta.update(node.meta)
-        return copy
-
-    with graph.inserting_before(output):
-        copies = [copied(x) if isinstance(x, fx.Node) and owner(x) in hidden else x for x in own]
-    if copies != list(own):
-        output.args = ((*copies, *saved),)
-        forward.recompile()
 
 
 def _has_ragged_rows(node: fx.Node) -> bool:

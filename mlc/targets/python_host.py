@@ -179,7 +179,7 @@ class _HostPrinter:
             case core.StridedOp():
                 layout = f"{_sizes(op.type.shape)}, {_sizes(op.type.strides)}"
                 source = self.names[op.operands[0]]
-                function = "view" if op.operands[0] in self.shared else "part"
+                function = "view" if _base(op.result) in self.shared else "part"
                 return f"{results} = {function}({source}, {layout}, {python_size(op.offset)})"
             case core.ExternOp():
                 keywords = (f"{k}={self.literal(v, op)}" for k, v in (op.kwargs or {}).items())
@@ -243,10 +243,16 @@ def _shared_with_the_caller(function: core.FuncOp) -> set[SSAValue]:
 
     Any other result is no view, or else it could not be written in place once gradients are on.
     """
-    results = function.returned.operands
-    bases = [x.owner.operands[0] if isinstance(x.owner, core.StridedOp) else x for x in results]
+    bases = [_base(result) for result in function.returned.operands]
     counts = Counter(bases)
     return {*function.body.args, *(x for x in bases[: -function.saves or None] if counts[x] > 1)}
+
+
+def _base(value: SSAValue) -> SSAValue:
+    match value.owner:
+        case core.StridedOp() | core.ExternOp(operator="aten.view.dtype") as op:
+            return _base(op.operands[0])
+    return value
 
 
 def _is_temporary(value: SSAValue) -> bool:
