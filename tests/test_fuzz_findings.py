@@ -229,3 +229,13 @@ def test_an_empty_result_needs_no_kernel_for_its_dtype(function, dtype):
 def test_an_infinity_in_an_integer_tensor_is_pytorchs_error():
     with pytest.raises(RuntimeError, match="without overflow"):
         mlc.compile(lambda x: x + torch.full_like(x, torch.inf))(torch.arange(4))
+
+
+def test_a_scatter_keeps_its_shape_when_a_library_reads_its_source_reshaped(device):
+    def model(x, w, index, rows):
+        y = x.sin()
+        return y.flatten(0, 1) @ w, y.index_copy(1, index, rows)
+
+    x, w, rows = (randn(s, device=device).double() for s in ((4, 16, 8), (8, 4), (4, 2, 8)))
+    args = x, w, torch.tensor([3, 1], device=device), rows
+    torch.testing.assert_close(mlc.compile(model)(*args), model(*args))
