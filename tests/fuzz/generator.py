@@ -93,6 +93,11 @@ TEMPLATES = {
         move ‹{x}[{shuffle(s[0])}[:2]] = ‹1¦{like(*s[1:])}›¦{x}.masked_fill_({mask(s)}, 2)›
         ring {x}.index_add_({d}, {index(N)} % {n}, {like(*s[:d], N, *s[d + 1:])})
         smooth {x}.‹tanh_()¦div_(3)›""",
+    "fallback": """
+        smooth {x}‹¦.flatten()¦.transpose({d}, {e})¦.reshape({n}, -1)¦[1:]›.clamp(-2, 2).i0()
+        jump {x}‹¦.flatten()¦.transpose({d}, {e})¦.reshape({n}, -1)¦[1:]›.detach().mode(‹0¦-1›)[0]
+        move {x}‹¦.flatten()¦[1:]›.detach().view(torch.uint8).view({x}.dtype)
+        ring {x}.double().reshape(-1, {x}.shape[-1]) @ {like(s[-1], N, dtype="f64")}""",
     "layer": """
         ring ‹{x} @ {like(s[-1], N)}¦{like(N, s[-2])} @ {x}¦{x} @ {x}.mT¦{x} @ {like(s[-1])}›
         ring ‹{x} @ {like(*s[:-2], s[-1], N)}¦{x}.mT @ {like(*s[:-1], N)}›
@@ -118,7 +123,8 @@ TEMPLATES = {
         smooth F.interpolate({x}, scale_factor=‹2¦1.5¦0.5›, mode='‹nearest¦bilinear›')""",
 }
 PLAIN_GROUPS = ("map", "view", "reduce", "index", "write", "view", "map")
-HEAVY_GROUPS = ("layer", "layer", "attention", "image")
+HEAVY_GROUPS = ("layer", "layer", "attention", "image", "fallback")
+TANGLED_GROUPS = ("view", "index", "write", "fallback", "map", "write", "view", "layer", "fallback")
 
 
 def storage(tensor):
@@ -130,6 +136,8 @@ class Writer:
         self.draw = draw
         self.gradients = self.one_in(3)
         self.special = not self.gradients and self.one_in(8)
+        self.tangled = not self.special and self.one_in(4)
+        """Many lines read and write the same few values, which tries the planning of memory."""
         self.dtype = self.pick(["f32", "f16", "bf16", "f32", "f16", *DTYPES])
         self.sizes = [self.pick(RARE_SIZES if self.one_in(12) else SIZES) for _ in range(4)]
         self.names, self.values, self.grades = namespace(), {}, {}
@@ -211,7 +219,7 @@ class Writer:
     def add_line(self, group):
         kind, template = self.pick(TEMPLATES[group].strip().splitlines()).split(maxsplit=1)
         used = ["x0", *(name for name in self.values if name[0] == "v")]
-        name = self.pick(used[-1:] * len(used) + used)
+        name = self.pick((used[1:2] or used if self.tangled else used[-1:]) * len(used) + used)
         self.x, self.operands = self.values[name], [name]
         if group in ("attention", "image") and self.x.ndim < 3 + self.one_in(2):
             name = self.like(self.pick([2, 1]), *(self.pick(self.sizes) for _ in range(3)))
@@ -260,6 +268,7 @@ def cases(draw):
         shape.pop(0)
     writer.new(shape, writer.dtype)
     groups = PLAIN_GROUPS + (() if writer.special else HEAVY_GROUPS)
+    groups = TANGLED_GROUPS if writer.tangled else groups
     length = writer.pick([4, 6, 8, 2, 10, 14])
     for _ in range(3 * length):
         with suppress(RuntimeError, IndexError, ValueError, TypeError, AssertionError):
