@@ -239,3 +239,19 @@ def test_a_scatter_keeps_its_shape_when_a_library_reads_its_source_reshaped(devi
     x, w, rows = (randn(s, device=device).double() for s in ((4, 16, 8), (8, 4), (4, 2, 8)))
     args = x, w, torch.tensor([3, 1], device=device), rows
     torch.testing.assert_close(mlc.compile(model)(*args), model(*args))
+
+
+@pytest.mark.parametrize("make", [lambda x: x @ x[0], lambda x: x.mT.reshape(12, 4)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_still_share_memory_after_a_write(make, dynamic, device):
+    def model(x):
+        y = make(x)
+        row, flat = y[0], y.flatten()
+        y[1:] = 1
+        return y, row, flat, make(x)
+
+    x = randn(3, 4, 4, device=device)
+    found, expected = mlc.compile(model, dynamic=dynamic, strict=True)(x), model(x)
+    for results in (found, expected):
+        results[0].add_(1)
+    torch.testing.assert_close(found, expected)

@@ -19,6 +19,7 @@ from mlc.dialects.builder import Builder, erase
 from mlc.dialects.expr import Expr
 from mlc.dialects.types import DType, SizeType, TensorType
 from mlc.errors import UnsupportedError
+from mlc.importers import aliases
 from mlc.importers.aten import LOWERINGS
 from mlc.importers.aten.call import Call, Declined, RuntimeFloat
 from mlc.importers.memory import Memory
@@ -101,7 +102,8 @@ class _Importer:
     def run(self) -> Imported:
         updates = self.interface.updates
         if updates:
-            _view_updated_inputs(self.module.graph, updates)
+            aliases.view_updated_inputs(self.module.graph, updates)
+        aliases.merge_replayed_reshapes(self.module.graph)
         *nodes, output = self.module.graph.nodes
         results = [x for position, x in enumerate(output.args[0]) if position not in updates]
         results = [None if x in self.interface.objects else x for x in results]
@@ -280,27 +282,6 @@ def _device_of(graph: fx.Graph) -> torch.device:
     if len(others) > 1 or any(device.type != "cuda" for device in others):
         raise UnsupportedError(f"the graph runs on {' and '.join(sorted(map(str, others)))}")
     return others.pop() if others else torch.device("cpu")
-
-
-def _view_updated_inputs(graph: fx.Graph, updates: Mapping[int, fx.Node]) -> None:
-    """A result that is a view of an input's new value becomes that view of the input."""
-    output: Any = graph.output_node()
-    inputs = {output.args[0][position]: target for position, target in updates.items()}
-
-    def moved(node: Any) -> fx.Node:
-        if node in inputs:
-            return inputs[node]
-        view = graph.call_function(node.target, (moved(node.args[0]), *node.args[1:]), node.kwargs)
-        args, kwargs = fx.map_arg((view.args, view.kwargs), lambda source: source.meta["val"])
-        view.meta = node.meta | {"val": node.target(*args, **kwargs)}
-        return view
-
-    results = list(output.args[0])
-    with graph.inserting_before(output):
-        for position, x in enumerate(results):
-            if position not in updates and isinstance(x, fx.Node) and inputs.keys() & bases(x):
-                results[position] = moved(x)
-    output.args = (tuple(results),)
 
 
 def _is_scalar_arithmetic(node: fx.Node) -> bool:

@@ -139,7 +139,7 @@ class Trial:
                     ours, eager = (([x.contiguous() for x in y[0]], []) for y in (ours, eager))
                 eager = [*map(without_overflow, ours[0], eager[0], exact[0])], eager[1]
                 assert_same_but_for_rounding(ours[0], eager[0])
-                assert ours[1] == eager[1], f"views of arguments: {ours[1]}, not {eager[1]}"
+                assert ours[1] == eager[1], f"shared memory: {ours[1]}, not {eager[1]}"
                 rounds.append([ours[0], eager[0], exact[0]])
             pooled = [[torch.stack(same) for same in zip(*side)] for side in zip(*rounds)]
             for number, exact in enumerate(pooled[2]):
@@ -173,11 +173,11 @@ class Trial:
             torch.set_default_dtype(torch.float32)
 
     def observe(self, run, draw, resized, wide=False):
-        """The results, the arguments afterwards and the gradients; then which results are views."""
+        """The results, the arguments afterwards and the gradients; then which share memory."""
         arguments = self.case.arguments(self.device, draw, resized and self.case.resized, wide)
         results = list(run(*arguments))
         if not self.case.gradients:
-            pairs = product(enumerate(results), enumerate(arguments))
+            pairs = product(enumerate(results), enumerate(results + arguments))
             views = [(i, j) for (i, x), (j, y) in pairs if x.numel() and shares_storage(x, y)]
             return results + arguments, views
         roots, generator = [x for x in results if x.requires_grad], torch.Generator()
