@@ -150,7 +150,7 @@ def test_a_dynamic_position_may_count_from_the_end(device, target):
         (lambda x, n: x[: 1 - n], 2),
         (lambda x, n: x.narrow(0, -n, 1), 1),
         (lambda x, n: x.tensor_split([-n])[0], 1),
-        (lambda x, n: x[-n], 0),
+        (lambda x, n: x[-n], 1),
     ],
 )
 def test_a_size_that_would_change_the_sign_of_a_position_is_right_or_refused(cut, smallest):

@@ -255,3 +255,16 @@ def test_results_still_share_memory_after_a_write(make, dynamic, device):
     for results in (found, expected):
         results[0].add_(1)
     torch.testing.assert_close(found, expected)
+
+
+def test_a_view_of_a_row_counted_from_the_end_is_refused_where_that_count_is_zero():
+    """Tracing's offset for the view would lie one row past the end."""
+    program = mlc.lower(
+        lambda x, y: x[-(y.size(0) // 2)],
+        (randn(4, 3), randn(4)),
+        dynamic_shapes=(None, {0: Dim.AUTO}),
+    )
+    x = randn(5, 3)[:4]
+    assert torch.equal(program.evaluate(x, randn(2)), x[-1])
+    with pytest.raises(ArgumentError, match="makes s0 1"):
+        program.evaluate(x, randn(1))

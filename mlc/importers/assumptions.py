@@ -67,7 +67,7 @@ def _implied(node: Any) -> Iterator[Comparison]:
         # `squeeze` takes no dimension, one or several.
         dims = tree_leaves(given.get("dim", [])) or range(len(shape))
         yield from ((operator.eq, shape[dim], 1) for dim in dims if shape)
-    if name in ("slice", "slice_scatter", "narrow", "tensor_split"):
+    if name in ("select", "slice", "slice_scatter", "narrow", "tensor_split"):
         yield from ((operator.lt, position, 0) for position in tree_leaves(given))
     if name == "slice":
         ends = (abs(given[end]) for end in ("start", "end") if isinstance(given[end], int))
