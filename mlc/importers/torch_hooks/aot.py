@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._dynamo import disable
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 
@@ -97,6 +97,7 @@ def _aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], **options: Any)
 
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # As compiled autograd gives.
         return flatten_graph_inputs(module, inputs, partial(_aot_autograd, **options))
+    counters["aot_autograd"]["total"] += 1  # So Dynamo's DDP optimizer knows that AOTAutograd ran.
     return disable(aot_module_simplified(module, inputs, **options))
 
 
