@@ -151,7 +151,8 @@ def _inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[object]:
 def _graphs(root: fx.GraphModule) -> list[object]:
     found: list[object] = []
     devices: set[torch.device] = set()
-    for name, module in root.named_modules():
+    modules: Any = root.named_modules()
+    for name, module in modules:
         _require(isinstance(module, fx.GraphModule) and "_checkpoint_context_fn" not in module.meta)
         found.append(name)
         for node in module.graph.nodes:
