@@ -268,3 +268,10 @@ def test_a_view_of_a_row_counted_from_the_end_is_refused_where_that_count_is_zer
     assert torch.equal(program.evaluate(x, randn(2)), x[-1])
     with pytest.raises(ArgumentError, match="makes s0 1"):
         program.evaluate(x, randn(1))
+
+
+@pytest.mark.parametrize("name", ["passes", "cuda"])
+def test_the_bias_of_a_convolution_without_input_channels_has_a_zero_gradient(name):
+    shapes = {"x0": (2, 0, 5, 5), "x1": (4, 0, 3, 3), "x2": (4,)}
+    inputs = {name: Input(shape, "f32") for name, shape in shapes.items()}
+    Trial(Case(["v0 = F.conv2d(x0, x1, x2)"], ["v0"], inputs, gradients=True)).check(name)

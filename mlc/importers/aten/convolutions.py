@@ -141,5 +141,7 @@ def convolution_backward(
         for_weight = _filter_gradient(call, x, grad, steps, result)
     else:
         for_weight = _filter_gradient(call, grad, x, steps, result)
+    if shape_of(grad)[1] == 0:  # As it is without input channels, whatever the size of the bias.
+        return call.present(for_x, for_weight, call.operand(0, result.dtype))
     for_bias = call.reduce("sum", grad, [0, *range(2, rank + 2)])
     return call.present(for_x, for_weight, call.reshape(for_bias, shape_of(grad)[1:2]))
