@@ -23,7 +23,7 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.masks import drop_constant_masks
     from mlc.importers.partition import partition
     from mlc.importers.parts import compile_parts, operators_of
-    from mlc.importers.torch_hooks import aot, dynamo, trace_cache, view_results
+    from mlc.importers.torch_hooks import aot, dynamo, subclass_writes, trace_cache, view_results
     from mlc.importers.torch_hooks.partitioner import handed_on
     from mlc.options import Options, parse_options
     from mlc.runtime import caching
@@ -55,6 +55,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(options or {}, mode)
+    has_subclasses = subclass_writes.has_subclasses(module)
     try:
         with collector_paused():
             compiled, written, _ = _load_or_trace(settings, module, inputs)
@@ -62,6 +63,8 @@ def compile_graph(
         if settings.strict:
             raise
         return _fall_back(settings, module, str(error))
+    if has_subclasses and not dynamo.is_inference(module):
+        compiled = subclass_writes.noticed(compiled)
     if written == []:
         return compiled
     reason = "an input that it writes overlaps others differently than when it was compiled"

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import randn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
 
 import mlc
 
@@ -90,3 +92,47 @@ def test_a_view_that_backward_does_not_need_may_be_written(view, device):
         torch.autograd.grad(run(*args).relu_().sum(), args) for run in (mlc.compile(model), model)
     )
     torch.testing.assert_close(found, expected)
+
+
+def doubled(tensor):
+    return TwoTensor(tensor.detach(), tensor.detach().clone()).requires_grad_()
+
+
+def backward_of(*results):
+    torch.autograd.backward(results, [torch.ones_like(x) for x in results], retain_graph=True)
+
+
+@pytest.mark.parametrize("view", ["whole", "reshaped", "row"])
+@pytest.mark.parametrize("written", ["subclass", "plain", "input"])
+def test_a_write_is_noticed_in_a_graph_with_tensor_subclasses(written, view, device):
+    def model(x, w, a, b):
+        y, z = x @ w, a @ b
+        return VIEWS[view](y), VIEWS[view](z), (y @ w).sum(), (z @ b).sum()
+
+    args = [*map(doubled, inputs(device)), *inputs(device)]
+    results = mlc.compile(model, strict=True)(*args)
+    backward_of(*results)
+    with torch.no_grad():
+        {"subclass": results[0], "plain": results[1], "input": args[1]}[written].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        backward_of(*results)
+
+
+def test_a_subclass_that_backward_does_not_need_may_be_written(device):
+    def model(x, w):
+        return x.cumsum(0) @ w
+
+    args, found = [*map(doubled, inputs(device))], []
+    for run in (mlc.compile(model, strict=True), model):
+        found.append([x.a for x in torch.autograd.grad(run(*args).relu_().sum(), args)])
+    torch.testing.assert_close(*found)
+
+
+def test_backward_frees_a_subclass_that_it_needed(device):
+    x, w = map(doubled, inputs(device))
+    loss = mlc.compile(lambda x, w: (x @ w).sum(), strict=True)(x := x * 2, w)
+    memory = StorageWeakRef(x.a.untyped_storage())
+    del x
+    assert not memory.expired()
+    loss.backward()
+    assert memory.expired()

@@ -91,6 +91,19 @@ def _without_listings() -> AbstractContextManager[object]:
     )
 
 
+def _nothing_donated() -> AbstractContextManager[object]:
+    """Left unset, the list of donated buffers reads as "some", and `retain_graph` is refused."""
+    from torch._functorch import aot_autograd
+
+    stock = aot_autograd.aot_stage2_compile  # pyright: ignore[reportPrivateImportUsage]
+
+    def compile_graphs(state: Any, *args: Any, **kwargs: Any) -> Any:
+        state.fw_metadata.bw_donated_idxs = []
+        return stock(state, *args, **kwargs)
+
+    return patch.object(aot_autograd, "aot_stage2_compile", compile_graphs)
+
+
 def _aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """Dynamo's own wrapper would import Inductor's IR and scheduler, just for a debug log."""
     from torch._functorch.aot_autograd import aot_module_simplified
@@ -115,9 +128,6 @@ def trace_aten(
     compiled: dict[Compiler, Any] = {}
 
     def compile_aten(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        if metadata := _metadata():
-            # Left unset, this reads as "some are donated", and `retain_graph` is refused.
-            metadata.bw_donated_idxs = []
         compiled[compiler] = compiler(graph, examples)
         return compiled[compiler]
 
@@ -136,7 +146,7 @@ def trace_aten(
         "donated_buffer": False,
         "force_non_lazy_backward_lowering": True,
     }
-    with attention_kept_whole(), config.patch(settings), _without_listings():
+    with attention_kept_whole(), config.patch(settings), _nothing_donated(), _without_listings():
         function = backend(module, inputs)
     metadata, counted = _metadata(), None
     given = metadata.input_info if metadata else []

@@ -1,0 +1,67 @@
+"""Makes backward raise, as eager does, if a tensor subclass that it needs has been overwritten.
+
+AOTAutograd saves the plain tensors inside a subclass such as DTensor, but autograd counts a write
+on the outer one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import get_plain_tensors
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+def has_subclasses(module: fx.GraphModule) -> bool:
+    """For a graph from Dynamo."""
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(map(is_traceable_wrapper_subclass, examples))
+
+
+def noticed(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    def run(*arguments: Any) -> Sequence[Any]:
+        first = torch.autograd._get_sequence_nr()  # pyright: ignore[reportPrivateImportUsage]
+        results = compiled(*arguments)
+        tensors = [x for x in (*arguments, *results) if isinstance(x, Tensor)]
+        if node := next(_functions_since(first, (x.grad_fn for x in tensors)), None):
+            _watch(node, tensors)
+        return results
+
+    return run
+
+
+def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
+    """A view, or a write to an input, stands between a tensor and the compiled function's node."""
+    for node in nodes:
+        if node is not None and node._sequence_nr() >= first:
+            if isinstance(node, BackwardCFunction):
+                yield node
+            yield from _functions_since(first, (before for before, _ in node.next_functions))
+
+
+def _watch(node: Any, tensors: list[Tensor]) -> None:
+    # Eager too checks nothing that a hook has packed.
+    saved = _storages(x.data for x in node._raw_saved_tensors if x.unpack_hook is None)
+    needed = (x for x in tensors if not x.is_inference() and saved & _storages([x]))
+    # Detached, because the node must not hold its own results.
+    watched = [(x if x.is_leaf else x.detach(), x._version) for x in needed]
+
+    def check(_: object) -> None:
+        for tensor, version in watched:
+            if tensor._version != version:
+                raise RuntimeError(
+                    f"a {type(tensor).__name__} of shape {list(tensor.shape)} that backward needs "
+                    "has been modified by an inplace operation"
+                )
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # pyright: ignore
+            watched.clear()
+
+    node.register_prehook(check)
+
+
+def _storages(tensors: Iterable[Any]) -> set[int]:
+    plain = (inner for x in tensors for inner in get_plain_tensors(x, out=[]))
+    dense = (x for x in plain if isinstance(x, Tensor) and x.layout == torch.strided)
+    return {x.untyped_storage()._cdata for x in dense}
