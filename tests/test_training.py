@@ -33,6 +33,26 @@ def assert_same_gradients(ours, theirs, inputs, **tolerances):
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
+LAYOUTS = {
+    "transposed": lambda x: x.t().contiguous().t(),
+    "sparse rows": lambda x: x.repeat_interleave(2, 1).repeat(1, 2)[:, : 2 * x.size(1) : 2],
+    "broadcast": lambda x: x[:1].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_hook_may_change_the_strides_of_saved_tensors(layout, dynamic, device):
+    def model(x, w):
+        return F.log_softmax(x.sin() @ w, 1)[:, :5]
+
+    x = LAYOUTS[layout](randn(6, 8, device=device)).requires_grad_()
+    w = randn(8, 1027, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        result = mlc.compile(model, dynamic=dynamic, strict=True)(x, w)
+    assert_same_gradients(result, model(x, w), (x, w), **CLOSE)
+
+
 def test_attention_saves_no_scores_at_any_size(device, target):
     block = BertBlock(32, 2).to(device)
     run = mlc.compile(block, dynamic=True, fullgraph=True, strict=True, target=target)

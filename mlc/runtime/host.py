@@ -31,6 +31,7 @@ __all__ = [
     "part",
     "reuse",
     "view",
+    "with_strides",
 ]
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -188,6 +189,20 @@ def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
         else:
             tensors[number] = restrided(tensor, strides)
     return tensors
+
+
+def with_strides(
+    tensors: Sequence[Tensor], strides: tuple[tuple[int, ...], ...]
+) -> Sequence[Tensor]:
+    """A hook on saved tensors, such as `save_on_cpu`, may hand them back in another layout."""
+    if tuple(map(Tensor.stride, tensors)) == strides:
+        return tensors
+    return [
+        tensor
+        if tensor.stride() == steps or has_strides(tensor, steps)
+        else restrided(tensor, steps)
+        for tensor, steps in zip(tensors, strides)
+    ]
 
 
 def benchmark(

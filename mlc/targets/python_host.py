@@ -137,6 +137,8 @@ class _HostPrinter:
         for symbol, number, part, dim, formula in self.size_sources:
             given = f"arg{number}" + ("" if part == "value" else f".{part}({dim})")
             lines.append(f"{symbol} = {python_size(formula).replace('given', given)}")
+        if self.is_boxed:
+            lines += self.restriding()
         ops = list(core.ops_of(self.function.body))
         for number, result in enumerate(result for op in ops for result in op.results):
             self.names[result] = f"t{number}"
@@ -153,6 +155,13 @@ class _HostPrinter:
                 lines.append(self.plan(launches))
             lines += self.releases(run, last_use)
         return [*lines, f"return {_tuple(self.names[x] for x in ops[-1].operands)}"]
+
+    def restriding(self) -> list[str]:
+        arguments = self.function.body.args
+        tensors = [x for x in arguments if isinstance(x.type, TensorType) and x.type.shape]
+        names = _tuple(self.names[x] for x in tensors)
+        strides = _tuple(_sizes(type_of(x).strides) for x in tensors)
+        return [f"{names} = with_strides({names}, {strides})"] if tensors else []
 
     def allocated_bytes(self, op: Op) -> int:
         """The largest go first, before smaller ones are cut from the free blocks that suit them."""
