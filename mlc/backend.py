@@ -30,6 +30,7 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.runtime.addresses import Overlaps, placements
     from mlc.runtime.arguments import Signature
     from mlc.runtime.executable import BoxedFunction, Executable, boxed
+    from mlc.runtime.tensors import is_lazy, restrided
 
 
 def compile(
@@ -77,6 +78,8 @@ dynamo.around_compilations(compile_graph, collector_paused)
 
 
 def _load_or_trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> aot.Traced:
+    if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in inputs):
+        raise UnsupportedError("an input is a zero tensor without memory")  # Its fake does not say.
     trace = partial(_trace, options, module, inputs)
     description = None if compilation.is_watched() else trace_cache.describe(module, inputs)
     if description is None:
@@ -155,7 +158,7 @@ def _compile_aten(
         executable = _built(options, imported)
         constants, literals = imported.constants, imported.literal_results
         load = partial(_bound, executable, name, imported.device, constants, literals, passed)
-        return trace_cache.Storable(partial(load, views))
+        return trace_cache.Storable(partial(load, views, aot.gradient_positions(module.graph)))
     except UnsupportedError as error:
         if not options.strict:
             view_results.count_writes_to_reshapes(module)
@@ -213,13 +216,17 @@ def _bound(
     literals: dict[int, Any],
     passed: Mapping[int, int],
     views: list[int],
+    gradients: list[int],
 ) -> BoxedFunction:
     """The function as AOTAutograd calls it. `passed` has the results that are just an input."""
     function = executable.boxed(name, device)
 
     def run(arguments: list[Any]) -> Sequence[Any]:
+        for position in gradients:  # Dynamo guards on every input but these.
+            if is_lazy(given := arguments[position]):
+                arguments[position] = restrided(given, given.stride())
         arguments += constants
         others = literals | {i: arguments[n] for i, n in passed.items()} if passed else literals
         return with_literals(function(arguments), others)
 
-    return view_results.detaching(run if constants or literals else function, views)
+    return view_results.detaching(run if constants or literals or gradients else function, views)

@@ -23,7 +23,7 @@ from mlc.exporter.building import LIBRARY
 from mlc.exporter.lowering import MAX_RANK
 from mlc.exporter.writing import WEIGHTS
 from mlc.runtime import caching, forks, timing
-from mlc.runtime.tensors import has_strides, loses_elements, restrided
+from mlc.runtime.tensors import has_strides, is_lazy, loses_elements, restrided
 
 _DTYPES = [getattr(torch, dtype.torch_name) for dtype in DType if dtype is not DType.f8]
 _ERRORS = {1: ArgumentError, 3: UnsupportedError}
@@ -139,7 +139,7 @@ class LoadedModel:
         name, (_, _, strides) = entry["name"], layout
         if tensor.device != self.device:
             raise ArgumentError(f"'{name}' is on {tensor.device}, and the model on {self.device}")
-        if has_strides(tensor, strides) and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
+        if has_strides(tensor, strides) and tensor.data_ptr() % 16 == 0 and not is_lazy(tensor):
             return tensor
         if loses_elements(tensor, strides):
             raise ArgumentError(f"'{name}' was broadcast when it was exported, and now is not")

@@ -22,7 +22,7 @@ from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
 from mlc.runtime.addresses import Overlaps
-from mlc.runtime.tensors import has_strides, loses_elements, restrided
+from mlc.runtime.tensors import has_strides, is_lazy, loses_elements, restrided
 
 
 class Signature:
@@ -61,7 +61,7 @@ class Signature:
             found = (
                 (given.dtype, given.shape, given.stride()) if isinstance(given, Tensor) else given
             )
-            if found != wanted or (isinstance(given, Tensor) and given.is_neg()):
+            if found != wanted or (isinstance(given, Tensor) and is_lazy(given)):
                 fitted[number] = self._fit(number, given, wanted)
             if getattr(given, "device", device) != device and number not in self._anywhere:
                 raise ArgumentError(
@@ -119,7 +119,7 @@ class Signature:
                 f", here {list(wanted[1])}" if isinstance(given, Tensor) and self._sources else ""
             )
             raise ArgumentError(f"{name} must be {kind}{here}, not {_describe(given)}")
-        if has_strides(given, wanted[2]) and not given.is_neg():
+        if has_strides(given, wanted[2]) and not is_lazy(given):
             return given
         if loses_elements(given, wanted[2]):
             raise ArgumentError(

@@ -14,7 +14,7 @@ from mlc.runtime import timing
 from mlc.runtime.folded import Once
 from mlc.runtime.kernels import Kernels
 from mlc.runtime.launches import Argument, Buffer, Launch, Temporary, TensorMap, arena_bytes
-from mlc.runtime.tensors import flat, has_strides, random_tensor, restrided
+from mlc.runtime.tensors import flat, has_strides, is_lazy, random_tensor, restrided
 
 __all__ = [
     "Kernels",
@@ -176,18 +176,19 @@ def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
         else [t for t in tree_leaves(results) if t is not None]
     )
     for number, (tensor, (shape, strides, dtype)) in enumerate(zip(tensors, layouts, strict=True)):
-        if tensor.stride() == strides and tensor.shape == shape and tensor.dtype == dtype:
-            continue
         if tensor.shape != shape or tensor.dtype != dtype:
             if 0 not in shape and tensor.numel():
                 raise UnsupportedError(
                     f"an operator gave {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}"
                 )
             tensors[number] = tensor.new_empty_strided(shape, strides, dtype=dtype).zero_()
-        elif has_strides(tensor, strides):
-            tensors[number] = tensor.as_strided(shape, strides)
-        else:
+        elif is_lazy(tensor):
             tensors[number] = restrided(tensor, strides)
+        elif tensor.stride() != strides:
+            fits = has_strides(tensor, strides)
+            tensors[number] = (
+                tensor.as_strided(shape, strides) if fits else restrided(tensor, strides)
+            )
     return tensors
 
 

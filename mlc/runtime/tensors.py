@@ -21,6 +21,11 @@ def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     return tensor.numel() == 0 or all(size == 1 or a == b for size, a, b in pairs)
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory lacks its values: they are still to be negated, or are implied zeros."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
 def loses_elements(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Whether the strides broadcast along a dimension where the tensor does not."""
     dims = zip(tensor.shape, strides, tensor.stride())

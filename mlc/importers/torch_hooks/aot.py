@@ -201,3 +201,10 @@ def weight_positions(graph: fx.Graph, is_backward: bool) -> dict[int, str]:
         return {i: node.name for i, node in enumerate(inputs) if node.name.startswith("primals")}
     positions = metadata.static_input_indices if metadata else ()
     return {i: inputs[i].name for i in positions if i < len(inputs)}
+
+
+def gradient_positions(graph: fx.Graph) -> list[int]:
+    """The positions of a backward graph's inputs that are gradients."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    tensors = ((i, node) for i, node in inputs if isinstance(node.meta.get("val"), Tensor))
+    return [i for i, node in tensors if node.name.startswith("tangents")]
