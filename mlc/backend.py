@@ -78,8 +78,7 @@ dynamo.around_compilations(compile_graph, collector_paused)
 
 
 def _load_or_trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> aot.Traced:
-    if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in inputs):
-        raise UnsupportedError("an input is a zero tensor without memory")  # Its fake does not say.
+    dynamo.refuse_hidden_state(inputs)
     trace = partial(_trace, options, module, inputs)
     description = None if compilation.is_watched() else trace_cache.describe(module, inputs)
     if description is None:

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlc.importers.random import RANDOM, new_seed
 from mlc.importers.stand_ins import define, widened
+from mlc.importers.torch_hooks.dynamo import is_transformed
 
 SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -185,7 +186,7 @@ def traced_attention(
     q, k, v, _ = args = (query, key, value, attn_mask)
     options = {"scale": scale, "enable_gqa": enable_gqa}
     # Comparing the lengths also makes them one symbol, which not every vendor kernel's check does.
-    if q.is_nested or k.size(-2) != v.size(-2):
+    if q.is_nested or is_transformed() or k.size(-2) != v.size(-2):
         return eager_attention(*args, dropout_p, is_causal, **options)
     for x in (q, k, v):  # Kernels are built for one width of a head, and one grouping of heads.
         int(x.size(-1))

@@ -17,6 +17,7 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 
 from mlc.errors import UnsupportedError
 from mlc.importers.attention import SDPA, traced_attention
+from mlc.importers.torch_hooks.dynamo import has_duals
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Any]
 
@@ -146,7 +147,8 @@ def trace_aten(
         "donated_buffer": False,
         "force_non_lazy_backward_lowering": True,
     }
-    with attention_kept_whole(), config.patch(settings), _nothing_donated(), _without_listings():
+    attention = nullcontext() if has_duals(module) else attention_kept_whole()
+    with attention, config.patch(settings), _nothing_donated(), _without_listings():
         function = backend(module, inputs)
     metadata, counted = _metadata(), None
     given = metadata.input_info if metadata else []

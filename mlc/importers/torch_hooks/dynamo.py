@@ -7,8 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+
+from mlc.errors import UnsupportedError
 
 
 def around_compilations(backend: Callable[..., Any], context: Callable[[], Any]) -> None:
@@ -37,11 +43,29 @@ def real_tensors() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 
+def refuse_hidden_state(inputs: Sequence[Any]) -> None:
+    """Of real inputs, which tracing would not see. Dynamo then guards on both kinds."""
+    if TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    if forward_ad._current_level >= 0:
+        raise UnsupportedError("its inputs may carry forward derivatives")
+    if any(isinstance(x, Tensor) and x._is_zerotensor() for x in inputs):
+        raise UnsupportedError("an input is a zero tensor without memory")
+
+
 def is_inference(module: fx.GraphModule) -> bool:
     """Whether a graph from Dynamo starts without gradients, and takes no forward derivatives."""
-    # By name, because the functions that Dynamo records for them differ between releases.
-    duals = any("_dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
-    return not (torch.is_grad_enabled() or duals or torch.autograd.forward_ad._current_level >= 0)
+    return not (torch.is_grad_enabled() or has_duals(module))
+
+
+def has_duals(module: fx.GraphModule) -> bool:
+    """By name, because the functions that Dynamo records for them differ between releases."""
+    return any("_dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward derivatives are at work. Our operators serve neither."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_plain_inference(operands: Sequence[Tensor]) -> bool:
