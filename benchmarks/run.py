@@ -119,7 +119,8 @@ def measure(
     note += f"; peak {torch.cuda.max_memory_reserved() >> 20} MB" * workload.train
     lines = kernel_times(step, alone) if args.profile else []
     if not workload.train and variant != "inductor" and name not in models.TOO_LARGE_TO_CHECK:
-        note += "; " + accuracy_text(workload, model, is_bound="fp8" not in variant)
+        with alone():  # Its long float64 kernels would run on while the process is paused.
+            note += "; " + accuracy_text(workload, model, is_bound="fp8" not in variant)
     return ms, note, lines
 
 
