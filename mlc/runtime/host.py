@@ -26,6 +26,7 @@ __all__ = [
     "alias",
     "allocator",
     "benchmark",
+    "contiguous",
     "laid_out",
     "operator",
     "part",
@@ -192,18 +193,14 @@ def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
     return tensors
 
 
-def with_strides(
-    tensors: Sequence[Tensor], strides: tuple[tuple[int, ...], ...]
-) -> Sequence[Tensor]:
-    """A hook on saved tensors, such as `save_on_cpu`, may hand them back in another layout."""
-    if tuple(map(Tensor.stride, tensors)) == strides:
-        return tensors
-    return [
-        tensor
-        if tensor.stride() == steps or has_strides(tensor, steps)
-        else restrided(tensor, steps)
-        for tensor, steps in zip(tensors, strides)
-    ]
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    is_right = tensor.stride() == strides or has_strides(tensor, strides)
+    return tensor if is_right else restrided(tensor, strides)
+
+
+def contiguous(*tensors: Tensor) -> Sequence[Tensor]:
+    is_right = all(map(Tensor.is_contiguous, tensors))
+    return tensors if is_right else [tensor.contiguous() for tensor in tensors]
 
 
 def benchmark(

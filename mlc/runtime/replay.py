@@ -59,23 +59,25 @@ class Replays:
 
     def run(self, addresses: list[int]) -> bool:
         replays = self._replays
-        latest = replays[0]
-        if latest.addresses != addresses and latest.stale_launches(addresses) > _FEW_LAUNCHES:
+        if replays[0].addresses != addresses:
             chosen = self._choose(addresses)
             self._replays = replays = [chosen, *(r for r in replays if r is not chosen)]
         return replays[0].run(addresses)
 
     def _choose(self, addresses: list[int]) -> "Replay":
-        for replay in self._replays:
+        replays, stale = self._replays, dict[Replay, int]()
+        for replay in replays:
             if replay.addresses == addresses:
                 return replay
-        stale = {replay: replay.stale_launches(addresses) for replay in self._replays}
-        nearest = min(stale, key=stale.__getitem__)
-        if stale[nearest] > _FEW_LAUNCHES and len(stale) < _MOST_VARIANTS:
+        for replay in replays:
+            stale[replay] = replay.stale_launches(addresses)
+            if stale[replay] <= _FEW_LAUNCHES:
+                return replay
+        if len(replays) < _MOST_VARIANTS:
             if (key := hash(tuple(addresses))) in self._missed:
                 return self._make()
             self._missed.append(key)
-        return nearest
+        return min(stale, key=stale.__getitem__)
 
 
 class Replay:

@@ -13,7 +13,7 @@ from mlc.dialects.expr import Expr, Size
 from mlc.dialects.kernel import kernels_of
 from mlc.dialects.op import Op
 from mlc.dialects.signature import size_sources
-from mlc.dialects.types import SizeType, TensorType, type_of
+from mlc.dialects.types import SizeType, TensorType, tensor, type_of
 from mlc.errors import InvalidIRError
 from mlc.targets import KernelSource
 from mlc.targets.templates import render
@@ -66,12 +66,12 @@ def _sizes(sizes: Iterable[Size]) -> str:
     return _tuple(map(python_size, sizes))
 
 
-def _layout(tensor: TensorType) -> str:
-    return f"{_sizes(tensor.shape)}, {_sizes(tensor.strides)}, {_dtype(tensor)}"
+def _layout(kind: TensorType) -> str:
+    return f"{_sizes(kind.shape)}, {_sizes(kind.strides)}, {_dtype(kind)}"
 
 
-def _dtype(tensor: TensorType) -> str:
-    return f"torch.{tensor.dtype.torch_name}"
+def _dtype(kind: TensorType) -> str:
+    return f"torch.{kind.dtype.torch_name}"
 
 
 def _temporary(op: host.TemporaryOp) -> str:
@@ -91,9 +91,9 @@ def _extra(extra: TensorMap | Size, buffers: Sequence[str]) -> str:
 def _example(argument: SSAValue, sizes: core.Sizes) -> str:
     if isinstance(argument.type, SizeType):
         return str(sizes.hint(argument.type.data))
-    tensor = type_of(argument)
-    shape, strides = (_sizes(map(sizes.hint, part)) for part in (tensor.shape, tensor.strides))
-    return f"({shape}, {strides}, {_dtype(tensor)})"
+    kind = type_of(argument)
+    shape, strides = (_sizes(map(sizes.hint, part)) for part in (kind.shape, kind.strides))
+    return f"({shape}, {strides}, {_dtype(kind)})"
 
 
 class _HostPrinter:
@@ -157,11 +157,15 @@ class _HostPrinter:
         return [*lines, f"return {_tuple(self.names[x] for x in ops[-1].operands)}"]
 
     def restriding(self) -> list[str]:
-        arguments = self.function.body.args
-        tensors = [x for x in arguments if isinstance(x.type, TensorType) and x.type.shape]
-        names = _tuple(self.names[x] for x in tensors)
-        strides = _tuple(_sizes(type_of(x).strides) for x in tensors)
-        return [f"{names} = with_strides({names}, {strides})"] if tensors else []
+        """A hook on saved tensors, such as `save_on_cpu`, may hand them back in another layout."""
+        dense, lines = list[str](), list[str]()
+        for argument in self.function.body.args:
+            name, kind = self.names[argument], argument.type
+            if isinstance(kind, TensorType) and kind == tensor(kind.dtype, kind.shape):
+                dense.append(name)
+            elif isinstance(kind, TensorType):
+                lines.append(f"{name} = with_strides({name}, {_sizes(kind.strides)})")
+        return [f"{_tuple(dense)} = contiguous{_tuple(dense)}"] * bool(dense) + lines
 
     def allocated_bytes(self, op: Op) -> int:
         """The largest go first, before smaller ones are cut from the free blocks that suit them."""
