@@ -23,14 +23,14 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc.importers.masks import drop_constant_masks
     from mlc.importers.partition import partition
     from mlc.importers.parts import compile_parts, operators_of
-    from mlc.importers.torch_hooks import aot, dynamo, subclass_writes, trace_cache, view_results
+    from mlc.importers.torch_hooks import aot, backward_checks, dynamo, trace_cache, view_results
     from mlc.importers.torch_hooks.partitioner import handed_on
     from mlc.options import Options, parse_options
     from mlc.runtime import caching
     from mlc.runtime.addresses import Overlaps, placements
     from mlc.runtime.arguments import Signature
     from mlc.runtime.executable import BoxedFunction, Executable, boxed
-    from mlc.runtime.tensors import is_lazy, restrided
+    from mlc.runtime.tensors import resolved
 
 
 def compile(
@@ -56,7 +56,6 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_options(options or {}, mode)
-    has_subclasses = subclass_writes.has_subclasses(module)
     try:
         with collector_paused():
             compiled, written, _ = _load_or_trace(settings, module, inputs)
@@ -64,8 +63,7 @@ def compile_graph(
         if settings.strict:
             raise
         return _fall_back(settings, module, str(error))
-    if has_subclasses and not dynamo.is_inference(module):
-        compiled = subclass_writes.noticed(compiled)
+    compiled = backward_checks.checked(compiled, module)
     if written == []:
         return compiled
     reason = "an input that it writes overlaps others differently than when it was compiled"
@@ -222,8 +220,7 @@ def _bound(
 
     def run(arguments: list[Any]) -> Sequence[Any]:
         for position in gradients:  # Dynamo guards on every input but these.
-            if is_lazy(given := arguments[position]):
-                arguments[position] = restrided(given, given.stride())
+            arguments[position] = resolved(arguments[position])
         arguments += constants
         others = literals | {i: arguments[n] for i, n in passed.items()} if passed else literals
         return with_literals(function(arguments), others)

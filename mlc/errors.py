@@ -4,6 +4,11 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+NO_SECOND_DERIVATIVES = (
+    "a compiled backward pass cannot be differentiated; leave out create_graph=True, or run this "
+    "part of the model eagerly"
+)
+
 
 class MlcError(Exception):
     """The base of every error that names a cause in the user's input or set-up."""

@@ -32,6 +32,7 @@ from mlc.runtime.arguments import Signature
 from mlc.runtime.executable import Executable
 from mlc.runtime.gradients import Runnable, call_with_gradients
 from mlc.runtime.tensors import flat, restrided
+from mlc.runtime.untraced import untraced
 from mlc.weight_files import SUFFIX, read_weights, weights_beside, write_weights
 
 
@@ -200,6 +201,7 @@ class BuiltProgram:
         self.directory = executable.directory
         """Where the emitted sources are."""
 
+    @untraced
     def __call__(self, *args: Any) -> Any:
         return self._program._call(self._functions, args)
 

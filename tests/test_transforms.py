@@ -1,13 +1,17 @@
-"""`torch.func` and forward derivatives, inside a compiled function and around one."""
+"""PyTorch's transforms and tracers, inside a compiled function and around one."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, randn
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
 
 import mlc
+from mlc.errors import ArgumentError, UnsupportedError
 
 
 def attention(x):
@@ -43,3 +47,65 @@ def test_a_compiled_function_keeps_the_tangent_of_its_input(device):
     run, x = mlc.compile(model), randn(4, 8, device=device)
     torch.testing.assert_close(run(x), model(x))
     torch.testing.assert_close(tangent_of(run, x), tangent_of(model, x))
+
+
+def wave(x, w):
+    return (x @ w).sin()
+
+
+@pytest.mark.parametrize("interface", ["compile", "lower"])
+def test_a_graph_of_the_gradients_is_refused(interface, device):
+    """Only `x @ w` and `w` are saved, and neither leads autograd back to `x`."""
+    x, w = randn(4, 4, device=device, requires_grad=True), randn(4, 4, device=device)
+    lowered = mlc.lower(wave, (x, w), backward=True).build
+    run = mlc.compile(wave) if interface == "compile" else lowered()
+    with pytest.raises(UnsupportedError, match="create_graph"):
+        torch.autograd.grad(run(x, w).sum(), x, create_graph=True)
+
+
+def test_a_gradient_inside_the_compiled_function_has_a_gradient(device):
+    def penalty(x, w):
+        return func.grad(lambda x: wave(x, w).sum())(x).square().sum()
+
+    x, w = (randn(4, 4, device=device, requires_grad=True) for _ in range(2))
+    runs = mlc.compile(penalty, fullgraph=True, strict=True), penalty
+    gradients = (torch.autograd.grad(run(x, w), (x, w)) for run in runs)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_fake_tensors_reach_no_kernel():
+    with FakeTensorMode():
+        result = mlc.compile(wave)(randn(3, 4), randn(4, 5))
+    assert isinstance(result, FakeTensor) and result.shape == (3, 5)
+
+
+@pytest.fixture(scope="module", params=["built", "loaded"])
+def sine(request, tmp_path_factory):
+    if request.param == "built":
+        return mlc.lower(torch.sin, (randn(4),)).build()
+    folder = tmp_path_factory.mktemp("sine") / "export"
+    mlc.export(torch.sin, (randn(4),), folder, check_mode=True)
+    return mlc.load(folder)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda run, x: make_fx(lambda x: run(x))(x),
+        lambda run, x: func.functionalize(run)(x),
+        lambda run, x: tangent_of(run, x),
+    ],
+)
+def test_a_program_refuses_to_be_transformed(sine, transform):
+    with pytest.raises(UnsupportedError, match="cannot be traced"):
+        transform(sine, randn(4))
+
+
+def test_a_program_refuses_a_tensor_that_stands_for_others(sine):
+    with pytest.raises(ArgumentError, match="not a TwoTensor"):
+        sine(TwoTensor(randn(4), randn(4)))
+
+
+def test_a_program_can_be_called_by_a_compiled_function(sine):
+    x = randn(4)
+    torch.testing.assert_close(mlc.compile(lambda x: sine(x * 2) + 1)(x), (x * 2).sin() + 1)

@@ -23,7 +23,15 @@ from mlc.exporter.building import LIBRARY
 from mlc.exporter.lowering import MAX_RANK
 from mlc.exporter.writing import WEIGHTS
 from mlc.runtime import caching, forks, timing
-from mlc.runtime.tensors import has_strides, is_lazy, loses_elements, restrided
+from mlc.runtime.tensors import (
+    has_memory,
+    has_strides,
+    is_lazy,
+    loses_elements,
+    resolved,
+    restrided,
+)
+from mlc.runtime.untraced import untraced
 
 _DTYPES = [getattr(torch, dtype.torch_name) for dtype in DType if dtype is not DType.f8]
 _ERRORS = {1: ArgumentError, 3: UnsupportedError}
@@ -72,6 +80,7 @@ class LoadedModel:
         self.load_weights(folder / WEIGHTS)
         self.reset()
 
+    @untraced
     def __call__(self, *args: Any) -> Any:
         stream = torch.cuda.current_stream(self.device).cuda_stream if self._is_gpu else 0
         return self._calling.results(self._run("context_run", args, c_void_p(stream)))
@@ -87,7 +96,7 @@ class LoadedModel:
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some constants, from the CPU or the GPU. Calls see all the changes or none."""
-        tensors = {name: _as_tensor(x, name).contiguous() for name, x in weights.items()}
+        tensors = {name: resolved(_as_tensor(x, name)).contiguous() for name, x in weights.items()}
         held = [
             _Tensor.of(x.dtype, x.shape, name=name.encode(), data=x.data_ptr())
             for name, x in tensors.items()
@@ -147,7 +156,7 @@ class LoadedModel:
 
 
 def _as_tensor(value: Any, name: str) -> Tensor:
-    if not hasattr(value, "__dlpack__") or getattr(value, "layout", torch.strided) != torch.strided:
+    if not (has_memory(value) if isinstance(value, Tensor) else hasattr(value, "__dlpack__")):
         raise ArgumentError(f"'{name}' must be a dense tensor, not a {type(value).__name__}")
     return value.detach() if isinstance(value, Tensor) else torch.from_dlpack(value)
 

@@ -7,10 +7,9 @@ from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mlc.runtime.tensors import span
+from mlc.runtime.tensors import has_memory, span
 
 _FEW_MOVED = 64
 """More than these are quicker to check all at once, with NumPy."""
@@ -19,10 +18,6 @@ _FEW_MOVED = 64
 def moved(before: Sequence[int], now: Sequence[int]) -> Iterator[int]:
     """The positions at which the addresses differ."""
     return compress(count(), map(operator.ne, before, now))
-
-
-def _has_memory(x: Any) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
 
 
 def placements(arguments: Sequence[Any]) -> list[object]:
@@ -35,7 +30,7 @@ def placements(arguments: Sequence[Any]) -> list[object]:
         layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (tensor, base)]
         return number, storage.nbytes(), layouts
 
-    return [placement(x) for x in arguments if _has_memory(x)]
+    return [placement(x) for x in arguments if has_memory(x)]
 
 
 class _Apart(NamedTuple):
@@ -53,7 +48,7 @@ class Overlaps:
     """
 
     def __init__(self, examples: Sequence[Any], written: Sequence[int]) -> None:
-        self._is_tensor = [*map(_has_memory, examples)]
+        self._is_tensor = [*map(has_memory, examples)]
         self._positions = [*compress(count(), self._is_tensor)]
         self._written = set(np.flatnonzero(np.isin(self._positions, written)).tolist())
         self._last: tuple[object, list[int], _Apart | None] = (None, [], None)

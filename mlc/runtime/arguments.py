@@ -22,7 +22,7 @@ from mlc.dialects.signature import size_sources
 from mlc.dialects.types import SizeType, TensorType
 from mlc.errors import ArgumentError
 from mlc.runtime.addresses import Overlaps
-from mlc.runtime.tensors import has_strides, is_lazy, loses_elements, restrided
+from mlc.runtime.tensors import has_memory, has_strides, is_lazy, loses_elements, restrided
 
 
 class Signature:
@@ -129,8 +129,7 @@ class Signature:
 
 
 def _is_plain(tensor: Any, rank: int) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.dim() == rank
+    return has_memory(tensor) and tensor.dim() == rank
 
 
 def _only_for_externs(function: core.FuncOp) -> set[int]:
@@ -147,6 +146,8 @@ def _only_for_externs(function: core.FuncOp) -> set[int]:
 
 
 def _describe(value: object) -> str:
-    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
-        return "a sparse or nested tensor"
-    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+    if has_memory(value):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, Tensor):
+        return "a sparse or nested tensor" if type(value) is Tensor else f"a {type(value).__name__}"
+    return repr(value)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlc.dialects.functions import NO_GRADIENT, saved_number
-from mlc.errors import InvalidIRError
+from mlc.errors import NO_SECOND_DERIVATIVES, InvalidIRError, UnsupportedError
 from mlc.runtime.arguments import Signature
 
 
@@ -46,8 +46,9 @@ class _Differentiable(torch.autograd.Function):
         return tuple(results[:count])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Any) -> Any:  # pyright: ignore
+        if torch.is_grad_enabled():
+            raise UnsupportedError(NO_SECOND_DERIVATIVES)
         held, signature = ctx.sizes | dict(zip(ctx.names, ctx.saved_tensors)), ctx.run.signature
         given, arguments = iter(gradients), []
         for name, kind in zip(signature.weights, signature.types):

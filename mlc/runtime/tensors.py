@@ -1,9 +1,13 @@
 """Small operations on strided tensors."""
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
+
+_dispatcher = attrgetter("__torch_dispatch__")
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -19,6 +23,13 @@ def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Whether the strides agree wherever they matter."""
     pairs = zip(tensor.shape, strides, tensor.stride())
     return tensor.numel() == 0 or all(size == 1 or a == b for size, a, b in pairs)
+
+
+def has_memory(x: object) -> TypeGuard[Tensor]:
+    """Whether it is a dense tensor, and not a subclass that stands for others, as DTensor does."""
+    if not isinstance(x, Tensor) or _dispatcher(type(x)) is not _dispatcher(Tensor):
+        return False
+    return x.layout == torch.strided and not x.is_nested
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -38,6 +49,10 @@ def restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     copy = tensor.new_empty_strided(tensor.shape, strides)
     copy[first] = tensor[first]
     return copy
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    return restrided(tensor, tensor.stride()) if is_lazy(tensor) else tensor
 
 
 def random_tensor(

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -44,9 +45,12 @@ def real_tensors() -> AbstractContextManager[object]:
 
 
 def refuse_hidden_state(inputs: Sequence[Any]) -> None:
-    """Of real inputs, which tracing would not see. Dynamo then guards on both kinds."""
-    if TracingContext.try_get():
+    """Of real inputs, which tracing would not see. Dynamo then guards on each kind."""
+    if context := TracingContext.try_get():
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+        # Dynamo's DDP optimizer gives fake tensors too, but of Dynamo's own mode.
+        if any(isinstance(x, FakeTensor) and x.fake_mode is not context.fake_mode for x in inputs):
+            raise UnsupportedError("its inputs are fake tensors")
     if forward_ad._current_level >= 0:
         raise UnsupportedError("its inputs may carry forward derivatives")
     if any(isinstance(x, Tensor) and x._is_zerotensor() for x in inputs):

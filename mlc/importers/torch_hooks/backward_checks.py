@@ -1,10 +1,7 @@
-"""Makes backward raise, as eager does, if a tensor subclass that it needs has been overwritten.
-
-AOTAutograd saves the plain tensors inside a subclass such as DTensor, but autograd counts a write
-on the outer one.
-"""
+"""Makes a compiled backward pass raise where AOTAutograd would let it give wrong gradients."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,23 +10,33 @@ from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from mlc.errors import NO_SECOND_DERIVATIVES, UnsupportedError
 
-def has_subclasses(module: fx.GraphModule) -> bool:
-    """For a graph from Dynamo."""
-    examples = (node.meta.get("example_value") for node in module.graph.nodes)
-    return any(map(is_traceable_wrapper_subclass, examples))
+Function = Callable[..., Sequence[Any]]
 
 
-def noticed(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+def checked(compiled: Function, module: fx.GraphModule) -> Function:
+    """`module` is the graph from Dynamo that `compiled` runs."""
+    examples = [node.meta.get("example_value") for node in module.graph.nodes]
+    has_subclasses = any(map(is_traceable_wrapper_subclass, examples))
+
     def run(*arguments: Any) -> Sequence[Any]:
         first = torch.autograd._get_sequence_nr()  # pyright: ignore[reportPrivateImportUsage]
         results = compiled(*arguments)
-        tensors = [x for x in (*arguments, *results) if isinstance(x, Tensor)]
-        if node := next(_functions_since(first, (x.grad_fn for x in tensors)), None):
-            _watch(node, tensors)
+        nodes = (x.grad_fn for x in chain(results, arguments) if isinstance(x, Tensor))
+        if node := next(_functions_since(first, nodes), None):
+            node.register_prehook(_refuse_to_create_a_graph)
+            if has_subclasses:
+                _watch(node, [x for x in (*results, *arguments) if isinstance(x, Tensor)])
         return results
 
-    return run
+    return run if any(isinstance(x, Tensor) and x.grad_fn for x in examples) else compiled
+
+
+def _refuse_to_create_a_graph(_: object) -> None:
+    """AOTAutograd's own error is in a node that a second `autograd.grad` may never reach."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(NO_SECOND_DERIVATIVES)
 
 
 def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
@@ -42,6 +49,7 @@ def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
 
 
 def _watch(node: Any, tensors: list[Tensor]) -> None:
+    """The plain tensors inside a DTensor are saved, but autograd counts writes on the outer one."""
     # Eager too checks nothing that a hook has packed.
     saved = _storages(x.data for x in node._raw_saved_tensors if x.unpack_hook is None)
     needed = (x for x in tensors if not x.is_inference() and saved & _storages([x]))
