@@ -136,3 +136,15 @@ def test_backward_frees_a_subclass_that_it_needed(device):
     assert not memory.expired()
     loss.backward()
     assert memory.expired()
+
+
+def test_a_weight_may_be_written_through_a_view_without_gradients(device):
+    def halve(w):
+        with torch.no_grad():
+            w.view(2, 8).mul_(0.5)
+        return w.sin()
+
+    w = randn(4, 4, device=device, requires_grad=True)
+    expected = w.detach() * 0.5
+    result = mlc.compile(halve)(w)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), w)[0], expected.cos())

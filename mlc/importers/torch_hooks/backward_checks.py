@@ -23,14 +23,21 @@ def checked(compiled: Function, module: fx.GraphModule) -> Function:
     def run(*arguments: Any) -> Sequence[Any]:
         first = torch.autograd._get_sequence_nr()  # pyright: ignore[reportPrivateImportUsage]
         results = compiled(*arguments)
-        nodes = (x.grad_fn for x in chain(results, arguments) if isinstance(x, Tensor))
+        nodes = map(_node_of, chain(results, arguments))
         if node := next(_functions_since(first, nodes), None):
             node.register_prehook(_refuse_to_create_a_graph)
             if has_subclasses:
                 _watch(node, [x for x in (*results, *arguments) if isinstance(x, Tensor)])
         return results
 
-    return run if any(isinstance(x, Tensor) and x.grad_fn for x in examples) else compiled
+    return run if any(map(_node_of, examples)) else compiled
+
+
+def _node_of(value: object) -> Any:
+    try:
+        return getattr(value, "grad_fn", None)
+    except RuntimeError:  # A view that was made without gradients, and has since been written.
+        return None
 
 
 def _refuse_to_create_a_graph(_: object) -> None:
