@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, randn
+from torch._dynamo import compiled_autograd
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -109,3 +110,12 @@ def test_a_program_refuses_a_tensor_that_stands_for_others(sine):
 def test_a_program_can_be_called_by_a_compiled_function(sine):
     x = randn(4)
     torch.testing.assert_close(mlc.compile(lambda x: sine(x * 2) + 1)(x), (x * 2).sin() + 1)
+
+
+def test_compiled_autograd_takes_a_result_without_a_gradient(device):
+    x = randn(4, device=device, requires_grad=True)
+    _, result = mlc.compile(lambda x: (x > 0, x.sin()))(x)
+    loss = result.square().sum()
+    with compiled_autograd._enable(mlc.compile):
+        loss.backward()
+    torch.testing.assert_close(x.grad, (2 * x).sin())

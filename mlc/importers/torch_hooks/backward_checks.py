@@ -1,6 +1,7 @@
 """Makes a compiled backward pass raise where AOTAutograd would let it give wrong gradients."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,14 +21,20 @@ def checked(compiled: Function, module: fx.GraphModule) -> Function:
     examples = [node.meta.get("example_value") for node in module.graph.nodes]
     has_subclasses = any(map(is_traceable_wrapper_subclass, examples))
 
+    guarded: set[type] = set()
+
     def run(*arguments: Any) -> Sequence[Any]:
+        if guarded and not has_subclasses:
+            return compiled(*arguments)
         first = torch.autograd._get_sequence_nr()  # pyright: ignore[reportPrivateImportUsage]
         results = compiled(*arguments)
-        nodes = map(_node_of, chain(results, arguments))
-        if node := next(_functions_since(first, nodes), None):
-            node.register_prehook(_refuse_to_create_a_graph)
+        if node := next(_functions_since(first, map(_node_of, chain(results, arguments))), None):
+            # A hook on the node would be simpler, but some break compiled autograd.
+            if (function := node._forward_cls) not in guarded:
+                function.backward = staticmethod(partial(_checked_backward, function.backward))
+                guarded.add(function)
             if has_subclasses:
-                _watch(node, [x for x in (*results, *arguments) if isinstance(x, Tensor)])
+                node.mlc_versions = _versions_of_saved(node, [*results, *arguments])
         return results
 
     return run if any(map(_node_of, examples)) else compiled
@@ -40,10 +47,19 @@ def _node_of(value: object) -> Any:
         return None
 
 
-def _refuse_to_create_a_graph(_: object) -> None:
-    """AOTAutograd's own error is in a node that a second `autograd.grad` may never reach."""
+def _checked_backward(backward: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+    # AOTAutograd's own error is in a node that a second `autograd.grad` may never reach.
     if torch.is_grad_enabled():
         raise UnsupportedError(NO_SECOND_DERIVATIVES)
+    for tensor, version in getattr(node, "mlc_versions", ()):
+        if tensor._version != version:
+            raise RuntimeError(
+                f"a {type(tensor).__name__} of shape {list(tensor.shape)} that backward needs "
+                "has been modified by an inplace operation"
+            )
+    if not torch._C._autograd._get_current_graph_task_keep_graph():  # pyright: ignore
+        node.mlc_versions = ()
+    return backward(node, *gradients)
 
 
 def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
@@ -55,25 +71,14 @@ def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
             yield from _functions_since(first, (before for before, _ in node.next_functions))
 
 
-def _watch(node: Any, tensors: list[Tensor]) -> None:
+def _versions_of_saved(node: Any, values: list[Any]) -> list[tuple[Tensor, int]]:
     """The plain tensors inside a DTensor are saved, but autograd counts writes on the outer one."""
     # Eager too checks nothing that a hook has packed.
     saved = _storages(x.data for x in node._raw_saved_tensors if x.unpack_hook is None)
-    needed = (x for x in tensors if not x.is_inference() and saved & _storages([x]))
+    tensors = (x for x in values if isinstance(x, Tensor) and not x.is_inference())
+    needed = (x for x in tensors if saved & _storages([x]))
     # Detached, because the node must not hold its own results.
-    watched = [(x if x.is_leaf else x.detach(), x._version) for x in needed]
-
-    def check(_: object) -> None:
-        for tensor, version in watched:
-            if tensor._version != version:
-                raise RuntimeError(
-                    f"a {type(tensor).__name__} of shape {list(tensor.shape)} that backward needs "
-                    "has been modified by an inplace operation"
-                )
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # pyright: ignore
-            watched.clear()
-
-    node.register_prehook(check)
+    return [(x.detach() if _node_of(x) else x, x._version) for x in needed]
 
 
 def _storages(tensors: Iterable[Any]) -> set[int]:
