@@ -16,6 +16,7 @@ with collector_paused():  # These imports are most of what mlc adds to a warm st
     from mlc import compilation, plugins
     from mlc.dialects.functions import BACKWARD, MAIN
     from mlc.errors import UnsupportedError
+    from mlc.importers.blocks import save_in_blocks
     from mlc.importers.decompositions import decompositions
     from mlc.importers.experts import spell_out_experts
     from mlc.importers.fx import Imported, Interface, import_graph, with_literals
@@ -99,7 +100,13 @@ def _trace(options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> a
     )
     spell_out_experts(module)
     keep_linears_whole(module)
-    return aot.trace_aten(module, inputs, decompositions(), partition, compilers)
+    return aot.trace_aten(module, inputs, decompositions(), _partition, compilers)
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    graphs = partition(joint, inputs, **options)
+    save_in_blocks(*graphs)
+    return graphs
 
 
 def _guarded_by_overlaps(

@@ -69,7 +69,7 @@ def test_an_activation_is_computed_again_only_if_it_is_large(rows, monkeypatch):
     monkeypatch.setattr(Launches, "__call__", lambda *arguments: None)
     model = nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8))
     _, saved = saved_by(mlc.compile(model), randn(rows, 8))
-    assert sum(t.shape == (rows, 256) for t in saved) == (2 if rows == 16 else 1)
+    assert sum(t.numel() // (rows * 256) for t in saved) == (2 if rows == 16 else 1)
 
 
 def test_autocast_gives_eagers_gradients(device, target):
@@ -119,12 +119,14 @@ def test_backward_sees_the_old_value_of_a_buffer_that_forward_wrote(device):
     assert_same_gradients(*(f(x, c) + f(x, c) for f, c in ((run, count), (model, twin))), [x])
 
 
-def test_backward_frees_what_was_saved_as_it_goes(device, monkeypatch):
+@pytest.mark.parametrize("in_block", [1, 4])
+def test_backward_frees_what_was_saved_as_it_goes(in_block, device, monkeypatch):
     monkeypatch.setattr(plan_memory, "_FEWEST_BYTES_FREED", 1)
-    layers = (layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.Tanh()))
+    layers = (layer for _ in range(4 * in_block) for layer in (nn.Linear(8, 8), nn.Tanh()))
     model, x = nn.Sequential(*layers).to(device), randn(64, 8, device=device)
+    monkeypatch.setattr("mlc.dialects.host.BLOCK_BYTES", in_block * x.nbytes)
     result, saved = saved_by(mlc.compile(lambda x: model(x).sum()), x)
-    watched = [weakref.ref(t) for t in saved if t.shape == x.shape and t is not x]
+    watched = [weakref.ref(t) for t in saved if t.nbytes == in_block * x.nbytes and t is not x]
     saved.clear()
     alive, launch = [], Launches.__call__
 
@@ -152,6 +154,80 @@ def test_saved_tensors_share_memory_but_results_do_not(dynamic, device):
     assert len(activations) == 4 and len({t.untyped_storage().data_ptr() for t in activations}) <= 2
     assert result.untyped_storage().nbytes() == result.nbytes
     assert_same_gradients(result, model(x), [*layers.parameters()], **CLOSE)
+
+
+class Tower(nn.Sequential):
+    """It saves six activations of 2 KB."""
+
+    def __init__(self):
+        super().__init__(*(layer for _ in range(6) for layer in (nn.Linear(8, 8), nn.Tanh())))
+
+    def forward(self, x):
+        return super().forward(x).sum(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_small_tensors_are_saved_as_one_block(dtype, device, target):
+    model, x = Tower().to(device, dtype), randn(64, 8, device=device, dtype=dtype)
+    result, saved = saved_by(mlc.compile(model, strict=True, target=target), x)
+    made = [t for t in saved if t is not x and not isinstance(t, nn.Parameter)]
+    assert [t.shape for t in made] == [(6 * x.numel(),)]
+    assert_same_gradients(result, model(x), [*model.parameters()], **CLOSE)
+
+
+@pytest.mark.parametrize("pipeline", ["", "remove plan-memory"])
+def test_planning_removes_a_blocks_copies(pipeline, device, monkeypatch):
+    called, find = set(), host.operator
+    monkeypatch.setattr(host, "operator", lambda name: called.add(name) or find(name))
+    model, x = Tower().to(device), randn(64, 8, device=device)
+    result = mlc.compile(model, strict=True, pipeline=pipeline)(x)
+    assert_same_gradients(result, model(x), [*model.parameters()], **CLOSE)
+    assert called == ({"aten.cat.default", "aten.slice_copy.Tensor"} if pipeline else set())
+
+
+@pytest.mark.parametrize("start", [1, 4])
+def test_a_hook_may_hand_a_block_back_inside_other_memory(start, device):
+    def moved(t):
+        return F.pad(t.detach().flatten(), (start, 0))[start:].view(t.shape)
+
+    model, x = Tower().to(device), randn(64, 8, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(moved, lambda t: t):
+        result = mlc.compile(model, strict=True)(x)
+    assert_same_gradients(result, model(x), [*model.parameters()], **CLOSE)
+
+
+@pytest.mark.parametrize("backend", ["eager", "mlc"])
+def test_compiled_autograd_takes_a_block_apart(backend, device):
+    model, x = Tower().to(device), randn(64, 8, device=device)
+    expected = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+    loss = mlc.compile(model, strict=True)(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+        loss.backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected, **CLOSE)
+
+
+def test_backward_leaves_a_retained_block_as_it_was(device):
+    class Marked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x @ x)
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            [square] = ctx.saved_tensors
+            return square.index_add(0, torch.arange(8, device=gradient.device), gradient)
+
+    def model(x):
+        for _ in range(5):
+            x = Marked.apply(x)
+        return x.sum()
+
+    x = randn(8, 8, device=device, requires_grad=True)
+    loss, expected = mlc.compile(model, strict=True)(x), torch.autograd.grad(model(x), x)
+    for _ in range(2):
+        found = torch.autograd.grad(loss, x, retain_graph=True)
+        torch.testing.assert_close(found, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("use", ["loss", "returned", "fallback"])
@@ -246,7 +322,7 @@ def test_backward_overwrites_logits_only_if_nothing_else_holds_them(holder, devi
 
     real_reuse, in_place = host.reuse, []
     monkeypatch.setattr(host, "reuse", reuse)
-    monkeypatch.setattr(plan_memory, "_BLOCK_BYTES", 1024)
+    monkeypatch.setattr("mlc.dialects.host.BLOCK_BYTES", 1024)
     x, w = (torch.randn(s, device=device, requires_grad=True) for s in ((24, 16), (16, 72)))
     labels = torch.randint(72, (24,), device=device)
     expected = torch.autograd.grad(model(x, w, labels), (x, w))

@@ -235,6 +235,14 @@ class StridedOp(Op):
         require(type_of(self.operands[0]).dtype is self.type.dtype, "cannot change the dtype")
 
 
+def memory_of(value: SSAValue) -> tuple[SSAValue, Size]:
+    """The buffer that a value lies in, and how many bytes from its start."""
+    if not isinstance(view := value.owner, StridedOp):
+        return value, 0
+    buffer, offset = memory_of(view.operands[0])
+    return buffer, offset + view.offset * view.type.dtype.size
+
+
 class ExternOp(Op):
     """Calls a PyTorch operator.
 

@@ -1,5 +1,7 @@
 """The `host` dialect: buffers, and launches that write into them."""
 
+from collections.abc import Hashable, Iterable
+
 from xdsl.ir import Dialect
 
 from mlc.dialects import expr, kernel
@@ -10,6 +12,8 @@ from mlc.errors import unknown_name
 
 ALIGNMENT = 256
 """Of every buffer in the arena, in bytes."""
+BLOCK_BYTES = 20 << 20
+"""PyTorch's allocator takes memory in pieces of this size, so a freed block suits other tensors."""
 ORDERS = ("alone", "leads", "follows")
 
 
@@ -66,6 +70,20 @@ class LaunchOp(kernel.Invocation):
 
 def arena_bytes(buffer: TensorType) -> Size:
     return expr.round_up(buffer.span * buffer.dtype.size, ALIGNMENT)
+
+
+def blocks_of[Item](items: Iterable[tuple[Item, Hashable, int]]) -> list[list[Item]]:
+    """Each item has a kind and a size in bytes. Those of a kind fill one block after another."""
+    blocks: list[list[Item]] = []
+    filling: dict[Hashable, tuple[list[Item], int]] = {}
+    for item, kind, size in items:
+        members, filled = filling.get(kind, (None, 0))
+        if members is None or filled + size > BLOCK_BYTES:
+            members, filled = [], 0
+            blocks.append(members)
+        members.append(item)
+        filling[kind] = members, filled + size
+    return blocks
 
 
 HOST = Dialect("host", [AllocOp, ReuseOp, KeepOp, TemporaryOp, LaunchOp])

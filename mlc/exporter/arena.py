@@ -6,9 +6,9 @@ from xdsl.ir import Operation
 
 from mlc.dialects import core, expr, host
 from mlc.dialects.builder import Builder, replace
+from mlc.dialects.core import memory_of
 from mlc.dialects.expr import Size
 from mlc.errors import UnsupportedError
-from mlc.targets.cpp_host import memory_of
 from mlc.transforms.packing import Buffer, pack
 
 

@@ -6,12 +6,12 @@ from xdsl.ir import SSAValue
 from mlc import compilation, pipeline
 from mlc.dialects import core, functions, graph, host
 from mlc.dialects.builder import Builder
+from mlc.dialects.core import memory_of
 from mlc.dialects.kernel import Access, kernels_of
 from mlc.dialects.levels import level_of
 from mlc.dialects.signature import size_sources
 from mlc.dialects.types import DType, TensorType, type_of
 from mlc.errors import UnsupportedError
-from mlc.targets.cpp_host import memory_of
 
 MAX_RANK = 8
 

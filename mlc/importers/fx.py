@@ -32,7 +32,7 @@ from mlc.importers.nodes import (
     split_arguments,
     tensors_of,
 )
-from mlc.importers.saved import ONLY_SAVED
+from mlc.importers.saved import BLOCK_COPY, ONLY_SAVED
 from mlc.importers.symbols import Symbols
 from mlc.importers.torch_hooks.dynamo import real_tensors
 
@@ -110,7 +110,8 @@ class _Importer:
         computed = [x for x in results if isinstance(x, fx.Node)]
         literals = {position: x for position, x in enumerate(results) if not isinstance(x, fx.Node)}
 
-        self.visit_all(nodes, returned_bases=set(map(last_base, computed)))
+        joined = [part for x in computed if BLOCK_COPY in x.meta for part in x.all_input_nodes]
+        self.visit_all(nodes, returned_bases=set(map(last_base, computed + joined)))
         for position, target in updates.items():
             self.assign(target, output.args[0][position])
         returned = [self.result(node) for node in computed]
@@ -184,10 +185,11 @@ class _Importer:
         if node.target.namespace == collectives.NAMESPACE:
             return _nested_as(node, self.memory.collective(node, types))
         is_here = all(t.device == self.device for t in tensors) or _is_scalar_arithmetic(node)
-        if is_here and node.target in LOWERINGS:
+        is_chosen = BLOCK_COPY in node.meta or str(node.target) in _VENDOR_OPERATORS
+        if is_here and node.target in LOWERINGS and not is_chosen:
             with suppress(Declined):
                 return _nested_as(node, self.lower(node, types))
-        values = self.memory.extern(node, types, vendor=str(node.target) in _VENDOR_OPERATORS)
+        values = self.memory.extern(node, types, vendor=is_chosen)
         self.memory.stored[node] = _nested_as(node, values)
         self.memory.aliased.update(bases(node))
         return self.memory.stored[node]

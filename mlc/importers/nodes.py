@@ -47,11 +47,30 @@ def split_arguments(node: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], 
     return positional, {p.name: named[p.name] for p in parameters if p.kwarg_only}
 
 
+def producer(node: Any) -> Any:
+    """The call that gives the node's value, perhaps as one of several."""
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def is_view(node: fx.Node) -> bool:
+    target = producer(node).target
+    return getattr(target, "is_view", False) or target is aten._unsafe_view.default
+
+
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """What uses the node's elements, directly or through views."""
+    for user in node.users:
+        if is_view(user):
+            yield from readers(user)
+        elif not isinstance(user.meta.get("val"), torch.SymInt):
+            yield user
+
+
 def viewed(node: fx.Node) -> Any:
     """The node whose memory this one shares, if any."""
-    source: Any = node.args[0] if node.target is operator.getitem else node
-    is_view = getattr(source.target, "is_view", False) or source.target is aten.copy_.default
-    return source.args[0] if is_view else None
+    source = producer(node)
+    shares = getattr(source.target, "is_view", False) or source.target is aten.copy_.default
+    return source.args[0] if shares else None
 
 
 def bases(node: Any) -> Iterator[fx.Node]:

@@ -4,7 +4,6 @@ The choice is a minimum cut. Every cost is in bytes of memory traffic, as fusion
 """
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from mlc.importers.aten import LOWERINGS
 from mlc.importers.attention import ATTENTION, BACKWARD, FORWARD
 from mlc.importers.linear import LINEAR
 from mlc.importers.masks import drop_constant_masks
-from mlc.importers.nodes import aten, has_tag, is_tagged_random
+from mlc.importers.nodes import aten, has_tag, is_tagged_random, is_view, readers
 from mlc.importers.random import RANDOM
 from mlc.importers.saved import mark_saved
 from mlc.importers.torch_hooks import partitioner
@@ -97,7 +96,7 @@ class _Costs:
             self.reads[node] = max(map(self.traffic_from, sources), default=0)
 
     def traffic_from(self, node: fx.Node) -> int:
-        is_inline = _is_view(node) or (_is_in_passing(node) and not self.is_stored(node))
+        is_inline = is_view(node) or (_is_in_passing(node) and not self.is_stored(node))
         return self.reads[node] if is_inline else bytes_of(node)
 
     def is_wanted(self, node: fx.Node) -> bool:
@@ -106,19 +105,19 @@ class _Costs:
         return node in self.joint.backward or any(late)
 
     def is_saved_by_eager(self, node: fx.Node) -> bool:
-        users = (user for user in _readers(node) if user.op != "output")
+        users = (user for user in readers(node) if user.op != "output")
         return any(
             user not in self.joint.forward or user in self.joint.checkpointed for user in users
         )
 
     def is_stored(self, node: fx.Node) -> bool:
         """Whether the forward graph writes the node to memory in any case."""
-        users = (user for user in _readers(node) if user in self.joint.forward)
+        users = (user for user in readers(node) if user in self.joint.forward)
         return any(map(_is_barrier, users)) or self.outlasts_a_kernel(node)
 
     def outlasts_a_kernel(self, node: fx.Node) -> bool:
         """As a residual stream does, so that backward too would have to write it out."""
-        users = (u for u in _readers(node) if u in self.joint.forward and not _is_barrier(u))
+        users = (u for u in readers(node) if u in self.joint.forward and not _is_barrier(u))
         is_generated = 16 * self.reads[node] < bytes_of(node)
         return not is_generated and any(self.depths[user] > self.depths[node] for user in users)
 
@@ -128,7 +127,7 @@ class _Costs:
             return 1
         if not isinstance(example, torch.Tensor):
             return None
-        if _is_view(node) and node not in self.joint.kept:
+        if is_view(node) and node not in self.joint.kept:
             return None
         size = max(bytes_of(node), 1)
         if node in self.joint.written:
@@ -145,13 +144,13 @@ class _Costs:
             return None
         if node in self.joint.checkpointed or node in self.scores:
             return 0
-        if _is_view(node) or _is_number(node) or node.op == "get_attr":
+        if is_view(node) or _is_number(node) or node.op == "get_attr":
             return 0
         if _is_barrier(node):
             return None
         size, source = bytes_of(node), self.reads[node]
-        readers = (u for u in _readers(node) if u not in self.early or u in self.scores)
-        if any(map(_is_barrier, readers)) or self.outlasts_a_kernel(node):
+        late = (u for u in readers(node) if u not in self.early or u in self.scores)
+        if any(map(_is_barrier, late)) or self.outlasts_a_kernel(node):
             return source + 2 * size + _LAUNCH
         return size / 64 if _is_in_passing(node) else source
 
@@ -160,13 +159,8 @@ def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _is_view(node: Any) -> bool:
-    source = node.args[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False) or _packet(source) is aten._unsafe_view
-
-
 def _base(node: Any) -> fx.Node:
-    return _base(node.args[0]) if _is_view(node) else node
+    return _base(node.args[0]) if is_view(node) else node
 
 
 def _is_number(node: fx.Node) -> bool:
@@ -181,7 +175,7 @@ def _is_number(node: fx.Node) -> bool:
 
 def _is_barrier(node: fx.Node) -> bool:
     """Whether its operands must be in memory: a matmul, a convolution, or a fallback."""
-    if node.op != "call_function" or node.target is operator.getitem or _is_view(node):
+    if node.op != "call_function" or node.target is operator.getitem or is_view(node):
         return False
     return not _is_number(node) and (node.target not in LOWERINGS or _packet(node) in _ANCHORS)
 
@@ -190,18 +184,10 @@ def _is_in_passing(node: fx.Node) -> bool:
     """Whether a kernel that uses the node can compute it at next to no cost."""
     if node.op != "call_function" or _is_barrier(node):
         return node.op == "get_attr"
-    is_simple = has_tag(node, torch.Tag.pointwise) or _packet(node) in _CHEAP or _is_view(node)
+    is_simple = has_tag(node, torch.Tag.pointwise) or _packet(node) in _CHEAP or is_view(node)
     is_generated = all(isinstance(x.meta.get("val"), torch.SymInt) for x in node.all_input_nodes)
     is_cheap = is_simple or is_generated or node.target is operator.getitem
     return is_cheap and not is_tagged_random(node)
-
-
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
-    for user in node.users:
-        if _is_view(user):
-            yield from _readers(user)
-        elif not isinstance(user.meta.get("val"), torch.SymInt):
-            yield user
 
 
 def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
@@ -219,7 +205,7 @@ def _attention_scores(softmax: fx.Node, joint: Joint) -> list[fx.Node]:
             return []
         if _packet(users[0]) in _PRODUCTS:
             break
-        if not _is_view(users[0]) and _packet(users[0]) not in (aten._to_copy, aten.clone):
+        if not is_view(users[0]) and _packet(users[0]) not in (aten._to_copy, aten.clone):
             return []
         after += users
 

@@ -9,6 +9,8 @@ from mlc.importers.nodes import aten
 
 ONLY_SAVED = "mlc_only_saved"
 """In a node's `meta`: the forward graph returns it for the backward graph alone."""
+BLOCK_COPY = "mlc_block_copy"
+"""In a node's `meta`: it fills a block or reads one, and must reach `plan-memory` as an extern."""
 
 _LINE_BYTES = 128
 _FEWEST_PADDED_COLUMNS = 1024
@@ -21,7 +23,7 @@ def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) 
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for node in results[visible:]:
         node.meta[ONLY_SAVED] = node not in seen
-        if node not in seen and _has_ragged_rows(node) and not _is_viewed_by_a_result(node):
+        if node not in seen and _has_ragged_rows(node) and not is_viewed_by_a_result(node):
             _pad_rows(node, taken[node.name])
 
 
@@ -35,9 +37,9 @@ def _has_ragged_rows(node: fx.Node) -> bool:
     return is_long and columns * example.itemsize % 16 != 0
 
 
-def _is_viewed_by_a_result(node: fx.Node) -> bool:
+def is_viewed_by_a_result(node: fx.Node) -> bool:
     views = (user for user in node.users if getattr(user.target, "is_view", False))
-    return any(any(u.op == "output" for u in x.users) or _is_viewed_by_a_result(x) for x in views)
+    return any(any(u.op == "output" for u in x.users) or is_viewed_by_a_result(x) for x in views)
 
 
 def _pad_rows(made: fx.Node, taken: fx.Node) -> None:

@@ -143,7 +143,7 @@ class BoundLaunch:
             parameter: Any = self._parameters[number]
             is_map = isinstance(parameter, TensorMap)
             buffer = parameter.buffer if is_map else parameter
-            address = base + buffer.offset if position == ARENA else base
+            address = base + buffer.offset
             if not is_map:
                 self._words[number] = address
             elif number in self._maps:

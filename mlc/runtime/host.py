@@ -75,9 +75,10 @@ class Launches:
         # Kernels use 16-byte accesses, and PyTorch does not promise that an input is aligned.
         aligned = [flat(t).clone() if t.data_ptr() % 16 else t for t in tensors]
         run(device, sizes, aligned)
-        written = {x for launch in self.plan(sizes, tensors) for x in launch.outputs}
+        outputs = (x for launch in self.plan(sizes, tensors) for x in launch.outputs)
+        written = {x.position for x in outputs if isinstance(x, Argument)}
         for position, (tensor, copy) in enumerate(zip(tensors, aligned)):
-            if copy is not tensor and Argument(position, tensor.dtype) in written:
+            if copy is not tensor and position in written:
                 tensor.data.copy_(copy.as_strided(tensor.shape, tensor.stride()))
 
     def _run_on_gpu(
@@ -111,7 +112,8 @@ class Launches:
 
         def memory(buffer: Buffer) -> Tensor:
             if isinstance(buffer, Argument):
-                return flat(tensors[buffer.position])
+                start = buffer.offset // buffer.dtype.itemsize
+                return flat(tensors[buffer.position])[start:][: buffer.length]
             return arena[buffer.offset : buffer.end].view(buffer.dtype)
 
         for launch in launches:

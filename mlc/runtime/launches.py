@@ -9,10 +9,16 @@ from mlc.targets.tensor_maps import TensorMap
 
 
 class Argument(NamedTuple):
-    """The tensor at `position` among those that a run is given."""
+    """The tensor at `position` among those that a run is given, or a part of it."""
 
     position: int
     dtype: torch.dtype
+    offset: int = 0
+    """In bytes."""
+    length: int | None = None
+
+    def part(self, offset: int, length: int) -> "Argument":
+        return Argument(self.position, self.dtype, offset, length)
 
 
 class Temporary(NamedTuple):

@@ -52,14 +52,6 @@ def interface(module: ModuleOp) -> dict[str, list[Tensor]]:
     }
 
 
-def memory_of(value: SSAValue) -> tuple[SSAValue, Size]:
-    """The buffer that a value lies in, and how many bytes from its start."""
-    if not isinstance(view := value.owner, core.StridedOp):
-        return value, 0
-    buffer, offset = memory_of(view.operands[0])
-    return buffer, offset + view.offset * view.type.dtype.size
-
-
 def print_host(
     module: ModuleOp, compiled: Mapping[str, Compiled], arenas: Mapping[str, int]
 ) -> str:
@@ -102,17 +94,17 @@ class _Places:
         if init and (positions := functions.init_operands(main)) is not None:
             self.same.update(zip(init.body.args, (main.body.args[p] for p in positions)))
             self.same.update(zip(main.body.args[len(functions.own_arguments(main)) :], results))
-        buffers = dict.fromkeys(memory_of(x)[0] for x in results)
+        buffers = dict.fromkeys(core.memory_of(x)[0] for x in results)
         folded = [Tensor("", x, False) for x in buffers if isinstance(x.owner, host.AllocOp)]
         self.tensors = dict(zip(_SPACES, (*tensors.values(), folded)))
         self.numbers = {
-            memory_of(x.value)[0]: (space, number)
+            core.memory_of(x.value)[0]: (space, number)
             for space, listed in self.tensors.items()
             for number, x in enumerate(listed)
         }
 
     def of(self, value: SSAValue, start: Size = 0) -> str:
-        buffer, offset = memory_of(value)
+        buffer, offset = core.memory_of(value)
         offset = start + offset
         if buffer in self.same:
             return self.of(self.same[buffer], offset)

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from mlc.dialects import core, expr, functions, host
+from mlc.dialects.builder import users
 from mlc.dialects.expr import Expr, Size
 from mlc.dialects.kernel import kernels_of
 from mlc.dialects.op import Op
@@ -74,10 +75,6 @@ def _dtype(kind: TensorType) -> str:
     return f"torch.{kind.dtype.torch_name}"
 
 
-def _temporary(op: host.TemporaryOp) -> str:
-    return f"{python_size(op.offset)}, {python_size(op.type.span)}, {_dtype(op.type)}"
-
-
 def _extra(extra: TensorMap | Size, buffers: Sequence[str]) -> str:
     if not isinstance(extra, TensorMap):
         return python_size(extra)
@@ -111,6 +108,7 @@ class _HostPrinter:
         self.kernel_sizes = {name: k.size_symbols() for name, k in self.kernels.items()}
         self.size_sources = size_sources(self.function)
         self.symbols = sorted(self.sizes.symbols)
+        self.inner = _inner_parts(function)
         self.shared = _shared_with_the_caller(function)
         self.names: dict[SSAValue, str] = {a: f"arg{a.index}" for a in self.function.body.args}
 
@@ -142,7 +140,7 @@ class _HostPrinter:
         ops = list(core.ops_of(self.function.body))
         for number, result in enumerate(result for op in ops for result in op.results):
             self.names[result] = f"t{number}"
-        last_use = {operand: op for op in ops for operand in op.operands}
+        last_use = {self.holder(operand): op for op in ops for operand in op.operands}
         if any(isinstance(op, host.AllocOp) for op in ops):
             lines.append("empty = allocator(device)")
         for run in functions.runs_of(self.function):
@@ -150,6 +148,7 @@ class _HostPrinter:
                 self.statement(op)
                 for op in sorted(run, key=self.allocated_bytes, reverse=True)
                 if not isinstance(op, host.LaunchOp | host.TemporaryOp | host.KeepOp)
+                and self.inner.keys().isdisjoint(op.results)
             ]
             if launches := [op for op in run if isinstance(op, host.LaunchOp)]:
                 lines.append(self.plan(launches))
@@ -171,8 +170,12 @@ class _HostPrinter:
         """The largest go first, before smaller ones are cut from the free blocks that suit them."""
         return self.sizes.hint(host.arena_bytes(op.type)) if isinstance(op, host.AllocOp) else 0
 
+    def holder(self, value: SSAValue) -> SSAValue:
+        """The tensor through which the host program reaches a value's memory."""
+        return self.inner[value][0] if value in self.inner else value
+
     def releases(self, run: Sequence[Op], last_use: Mapping[SSAValue, Op]) -> list[str]:
-        done = {x: None for op in run for x in op.operands if last_use[x] is op}
+        done = {x: None for op in run for x in map(self.holder, op.operands) if last_use[x] is op}
         owned = [x for x in done if self.is_boxed or isinstance(x.owner, Op)]
         names = [self.names[x] for x in owned if not _is_temporary(x)]
         return [f"del {', '.join(names)}"] if names else []
@@ -221,16 +224,12 @@ class _HostPrinter:
     def plan(self, launches: list[host.LaunchOp]) -> str:
         """Records a function that describes the launches, and gives the line that runs them."""
         buffers = list(dict.fromkeys(x for op in launches for x in op.operands))
-        passed = [x for x in buffers if not _is_temporary(x)]
-        temporaries = [
-            (self.names[x], _temporary(x.owner))
-            for x in buffers
-            if isinstance(x.owner, host.TemporaryOp)
-        ]
+        passed = [x for x in dict.fromkeys(map(self.holder, buffers)) if not _is_temporary(x)]
+        placed = [x for x in buffers if x in self.inner or _is_temporary(x)]
         self.plans.append(
             {
                 "parameters": ", ".join([*self.symbols, *(self.names[x] for x in passed)]),
-                "temporaries": temporaries,
+                "places": [(self.names[x], self.place(x)) for x in placed],
                 "launches": list(map(self.launch, launches)),
             }
         )
@@ -241,6 +240,13 @@ class _HostPrinter:
         sizes = _tuple(s if s in used else str(self.sizes.hints[s]) for s in self.symbols)
         return f"run{len(self.plans) - 1}(device, {sizes}, {tensors})"
 
+    def place(self, value: SSAValue) -> str:
+        kind = type_of(value)
+        if isinstance(op := value.owner, host.TemporaryOp):
+            return f"Temporary({python_size(op.offset)}, {python_size(kind.span)}, {_dtype(kind)})"
+        holder, offset = self.inner[value]
+        return f"{self.names[holder]}.part({python_size(offset)}, {python_size(kind.span)})"
+
     def launch(self, op: host.LaunchOp) -> str:
         buffers = [self.names[x] for x in op.operands]
         inputs = self.kernels[op.callee].inputs
@@ -249,6 +255,21 @@ class _HostPrinter:
             parts.append([_extra(extra, buffers) for extra in extras])
         lists = ", ".join(f"[{', '.join(part)}]" for part in parts)
         return f"{op.callee!r}, {python_size(op.blocks)}, {lists}"
+
+
+def _inner_parts(function: core.FuncOp) -> dict[SSAValue, tuple[SSAValue, Size]]:
+    """The views that only launches use, which need no tensor: each one's buffer and byte offset."""
+    parts: dict[SSAValue, tuple[SSAValue, Size]] = {}
+    for op in reversed(function.body.ops):
+        if isinstance(op, core.StridedOp):
+            buffer, offset = core.memory_of(op.result)
+            room = (type_of(buffer).span - op.type.span) * op.type.dtype.size
+            is_inside = expr.non_negative(offset) and expr.non_negative(room - offset)
+            others = (x for x in users(op.result) if not isinstance(x, host.LaunchOp))
+            is_inner = all(not parts.keys().isdisjoint(x.results) for x in others)
+            if is_inner and is_inside and offset % 16 == 0 and not _is_temporary(buffer):
+                parts[op.result] = buffer, offset
+    return parts
 
 
 def _shared_with_the_caller(function: core.FuncOp) -> set[SSAValue]:

@@ -49,6 +49,5 @@ class Alternate(ModulePass):
 
 
 def _writer(value: SSAValue) -> str | None:
-    while isinstance(value.owner, core.StridedOp):
-        value = value.owner.operands[0]
-    return value.owner.callee if isinstance(value.owner, fused.CallOp) else None
+    call = core.memory_of(value)[0].owner
+    return call.callee if isinstance(call, fused.CallOp) else None

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 from xdsl.context import Context
@@ -16,15 +16,14 @@ from mlc.dialects.builder import Builder, move_before, replace, users
 from mlc.dialects.expr import Size
 from mlc.dialects.functions import BACKWARD, is_held, repeated_functions
 from mlc.dialects.kernel import Access, Kernel, Matmul, kernels_of
-from mlc.dialects.types import DType, TensorType, tensor
+from mlc.dialects.types import TensorType
+from mlc.transforms.blocks import join_saved, remove_block_copies
 from mlc.transforms.overlap_launches import stretches
 from mlc.transforms.packing import Buffer, pack
 
 _FEWEST_BYTES_FREED = 128 << 20
 _MOST_RUNS = 16
 """Each run is a CUDA graph of its own, and addresses that are reused tend to need patching."""
-_BLOCK_BYTES = 20 << 20
-"""PyTorch's allocator takes memory in pieces of this size, so a freed block suits other tensors."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class PlanMemory(ModulePass):
 
 
 def _plan(function: core.FuncOp, kernels: Mapping[str, Kernel], sizes: core.Sizes) -> None:
+    remove_block_copies(function, kernels)
     if function.symbol == BACKWARD:
         saved = _overwrite_saved(function, kernels, sizes)
         _keep_largest(function, saved, sizes)
@@ -56,8 +56,7 @@ def _plan(function: core.FuncOp, kernels: Mapping[str, Kernel], sizes: core.Size
     if function.symbol == BACKWARD:
         _allocate_first(function, runs)
     if function.saves:
-        for members in _blocks(function, runs, sizes):
-            _join(members)
+        join_saved(function, runs, sizes)
 
 
 def _owned(function: core.FuncOp) -> list[BlockArgument]:
@@ -78,7 +77,7 @@ def _overwrite_saved(
                 definition = kernels[launch.callee]
             case _:
                 continue
-        if _bytes(old, sizes) <= _BLOCK_BYTES:
+        if _bytes(old, sizes) <= host.BLOCK_BYTES:
             continue
         source = definition.body.args[launch.operands.index(old)]
         for buffer, new in zip(definition.outputs, launch.operands[definition.inputs :]):
@@ -125,7 +124,7 @@ def _runs(function: core.FuncOp, sizes: core.Sizes) -> dict[Operation, int]:
     """The number of each op's run. In `@backward`, one ends once enough memory can be reused."""
     ops = list(function.body.ops)
     heirs = {op.operands[0]: op.result for op in ops if isinstance(op, host.ReuseOp)}
-    last_use = {x: op for op in ops for x in op.operands}
+    last_use = {core.memory_of(x)[0]: op for op in ops for x in op.operands}
     freed = Counter[Operation]()
     if function.symbol == BACKWARD:
         for argument in _owned(function):
@@ -151,49 +150,6 @@ def _allocate_first(function: core.FuncOp, runs: dict[Operation, int]) -> None:
             first_launches.setdefault(runs[op], op)
         elif isinstance(op, host.AllocOp) and runs[op] in first_launches:
             move_before([op], first_launches[runs[op]])
-
-
-def _blocks(
-    function: core.FuncOp, runs: dict[Operation, int], sizes: core.Sizes
-) -> list[list[host.AllocOp]]:
-    """Groups of saved buffers that are made in a row.
-
-    Allocated one by one, hundreds of them move at every step, and so need patching.
-    """
-    results = function.returned.operands
-    seen = set(results[: len(results) - function.saves])
-
-    def is_private(value: SSAValue) -> bool:
-        return value not in seen and all(
-            isinstance(op, host.LaunchOp | core.ReturnOp)
-            or (isinstance(op, core.StridedOp) and is_private(op.result))
-            for op in users(value)
-        )
-
-    blocks: list[list[host.AllocOp]] = []
-    filling: dict[tuple[int, DType], tuple[list[host.AllocOp], int]] = {}
-    for op in function.body.ops:
-        if isinstance(op, host.AllocOp) and is_private(op.result):
-            kind, size = (runs[op], op.type.dtype), sizes.hint(host.arena_bytes(op.type))
-            members, filled = filling.get(kind, (None, 0))
-            if members is None or filled + size > _BLOCK_BYTES:
-                members, filled = [], 0
-                blocks.append(members)
-            members.append(op)
-            filling[kind] = members, filled + size
-    return [members for members in blocks if len(members) > 1]
-
-
-def _join(members: list[host.AllocOp]) -> None:
-    dtype = members[0].type.dtype
-    lengths = [host.arena_bytes(op.type) // dtype.size for op in members]
-    block = Builder(members[0]).add(host.AllocOp((), tensor(dtype, (sum(lengths),)))).result
-    for op, offset in zip(members, accumulate(lengths, initial=0)):
-        for view in users(op.result):
-            if isinstance(view, core.StridedOp):
-                view.set_operands([block])
-                view.offset += offset
-        replace(op, Builder(op).add(core.StridedOp([block], op.type, offset=offset)).result)
 
 
 def _lifetimes(
