@@ -226,7 +226,7 @@ def _bound(
     function = executable.boxed(name, device)
 
     def run(arguments: list[Any]) -> Sequence[Any]:
-        for position in gradients:  # Dynamo guards on every input but these.
+        for position in gradients:  # Autograd may hand these over negated, or without memory.
             arguments[position] = resolved(arguments[position])
         arguments += constants
         others = literals | {i: arguments[n] for i, n in passed.items()} if passed else literals

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mlc.importers.random import RANDOM, new_seed
 from mlc.importers.stand_ins import define, widened
-from mlc.importers.torch_hooks.dynamo import is_transformed
+from mlc.torch_internals import is_transformed
 
 SDPA: Any = torch.ops.aten.scaled_dot_product_attention.default
 

@@ -15,6 +15,7 @@ from mlc.runtime.folded import Once
 from mlc.runtime.kernels import Kernels
 from mlc.runtime.launches import Argument, Buffer, Launch, Temporary, TensorMap, arena_bytes
 from mlc.runtime.tensors import flat, has_strides, is_lazy, random_tensor, restrided
+from mlc.torch_internals import is_graph_retained
 
 __all__ = [
     "Kernels",
@@ -158,8 +159,7 @@ def reuse(
     """A tensor in the memory of an `alias`, or a new one if anything may read that again."""
     new = partial(old.new_empty_strided, dtype=dtype)
     is_free = _users(old) == _users(new((), ())) and old.untyped_storage().resizable()
-    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()  # pyright: ignore
-    return part(old, shape, steps, 0) if is_free and not is_kept else new(shape, steps)
+    return part(old, shape, steps, 0) if is_free and not is_graph_retained() else new(shape, steps)
 
 
 @cache
@@ -188,10 +188,7 @@ def laid_out(results: Any, layouts: Sequence[Layout]) -> list[Tensor]:
         elif is_lazy(tensor):
             tensors[number] = restrided(tensor, strides)
         elif tensor.stride() != strides:
-            fits = has_strides(tensor, strides)
-            tensors[number] = (
-                tensor.as_strided(shape, strides) if fits else restrided(tensor, strides)
-            )
+            tensors[number] = with_strides(tensor, strides).as_strided(shape, strides)
     return tensors
 
 

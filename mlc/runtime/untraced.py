@@ -5,9 +5,9 @@ from functools import wraps
 
 import torch
 from torch._C import _TorchDispatchModeKey as Mode
-from torch.autograd import forward_ad
 
 from mlc.errors import UnsupportedError
+from mlc.torch_internals import is_transformed
 
 _TRACING_MODES = Mode.PROXY, Mode.FAKE, Mode.FUNCTIONAL
 
@@ -18,8 +18,7 @@ def untraced[**Arguments, Result](call: Callable[Arguments, Result]) -> Callable
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(run)(*args, **kwargs)  # pyright: ignore
         if (
-            torch._C._are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
+            is_transformed()
             or torch._C._is_tracing()  # pyright: ignore[reportAttributeAccessIssue]
             or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
         ):

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from mlc.errors import NO_SECOND_DERIVATIVES, UnsupportedError
+from mlc.torch_internals import is_graph_retained, storages
 
 Function = Callable[..., Sequence[Any]]
 
@@ -57,7 +58,7 @@ def _checked_backward(backward: Callable[..., Any], node: Any, *gradients: Any) 
                 f"a {type(tensor).__name__} of shape {list(tensor.shape)} that backward needs "
                 "has been modified by an inplace operation"
             )
-    if not torch._C._autograd._get_current_graph_task_keep_graph():  # pyright: ignore
+    if not is_graph_retained():
         node.mlc_versions = ()
     return backward(node, *gradients)
 
@@ -82,6 +83,4 @@ def _versions_of_saved(node: Any, values: list[Any]) -> list[tuple[Tensor, int]]
 
 
 def _storages(tensors: Iterable[Any]) -> set[int]:
-    plain = (inner for x in tensors for inner in get_plain_tensors(x, out=[]))
-    dense = (x for x in plain if isinstance(x, Tensor) and x.layout == torch.strided)
-    return {x.untyped_storage()._cdata for x in dense}
+    return storages(inner for x in tensors for inner in get_plain_tensors(x, out=[]))

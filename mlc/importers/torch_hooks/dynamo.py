@@ -67,11 +67,6 @@ def has_duals(module: fx.GraphModule) -> bool:
     return any("_dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes)
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward derivatives are at work. Our operators serve neither."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def is_plain_inference(operands: Sequence[Tensor]) -> bool:
     """Whether an operator is being traced with no gradient, autocast or subclass to serve."""
     is_plain = all(type(x) is FunctionalTensor and x.layout == torch.strided for x in operands)

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from mlc.dialects.collectives import STARTS
-from mlc.importers.nodes import aten, is_tagged_random, named_arguments
+from mlc.importers.nodes import aten, is_tagged_random, named_arguments, tensors_of
+from mlc.torch_internals import storages
 
 
 class Joint(NamedTuple):
@@ -103,21 +104,14 @@ def partition(
 
 def _merge_repeats(graph: fx.Graph) -> None:
     """PyTorch's own pass for this first imports most of Inductor, which takes half a second."""
-
-    def storages(node: fx.Node) -> set[int]:
-        example = node.meta.get("val")
-        values = example if isinstance(example, tuple | list) else [example]
-        dense = (x for x in values if isinstance(x, Tensor) and x.layout == torch.strided)
-        return {x.untyped_storage()._cdata for x in dense}
-
     # Equal results are still separate tensors.
-    returned = {x for node in graph.output_node().all_input_nodes for x in storages(node)}
+    returned = storages(x for node in graph.output_node().all_input_nodes for x in tensors_of(node))
     seen: dict[object, fx.Node] = {}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
         if is_higher_order or node.is_impure(impure_random=False):
             seen.clear()
-        elif not (_is_unique(node) or returned & storages(node)):
+        elif not (_is_unique(node) or returned & storages(tensors_of(node))):
             first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
             if first is not node:
                 node.replace_all_uses_with(first)
