@@ -119,3 +119,28 @@ def test_compiled_autograd_takes_a_result_without_a_gradient(device):
     with compiled_autograd._enable(mlc.compile):
         loss.backward()
     torch.testing.assert_close(x.grad, (2 * x).sin())
+
+
+def test_compiled_autograd_takes_a_number_that_eager_has_saved(device):
+    def model(x):
+        y = x * 2
+        y[x > 0] = x[0, 0]
+        return (y * 0.3).square().sum()
+
+    x = randn(5, 3, device=device, dtype=torch.float64, requires_grad=True)
+    [expected], loss = torch.autograd.grad(model(x), x), model(x)
+    with compiled_autograd._enable(mlc.compile):
+        loss.backward()
+    torch.testing.assert_close(x.grad, expected)
+
+
+def test_backward_takes_a_sparse_gradient(device):
+    x, ids = randn(4, 3, device=device, requires_grad=True), torch.tensor([1, 1], device=device)
+    F.embedding(ids, mlc.compile(torch.sin)(x), sparse=True).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(x.sin()[ids].sum(), x)[0])
+
+
+def test_backward_refuses_a_batch_of_gradients(device):
+    x = randn(4, device=device)
+    with pytest.raises(UnsupportedError, match="one gradient at a time"):
+        torch.autograd.functional.jacobian(mlc.compile(torch.sin), x, vectorize=True)

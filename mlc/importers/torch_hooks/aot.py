@@ -54,9 +54,11 @@ def unwrapped(run: Callable[[list[Any]], Any], counted: list[int]) -> Callable[.
     """Stands in for AOTAutograd's wrappers, which take longer than a small kernel's launch."""
 
     def call(*arguments: Any) -> Any:
-        if counted:
-            torch.autograd.graph.increment_version([arguments[i] for i in counted])
-        return run([*arguments])
+        try:
+            return run([*arguments])
+        finally:  # Afterwards, so that the GPU need not wait for it.
+            if counted:
+                torch.autograd.graph.increment_version([arguments[i] for i in counted])
 
     return call
 
@@ -110,7 +112,9 @@ def _aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], **options: Any)
     from torch._functorch.aot_autograd import aot_module_simplified
 
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # As compiled autograd gives.
-        return flatten_graph_inputs(module, inputs, partial(_aot_autograd, **options))
+        function = flatten_graph_inputs(module, inputs, partial(_aot_autograd, **options))
+        # This check's dispatch mode makes a float of the tensor that eager saves for `x * 0.3`.
+        return config.patch(check_custom_op_aliasing=False)(function)
     counters["aot_autograd"]["total"] += 1  # So Dynamo's DDP optimizer knows that AOTAutograd ran.
     return disable(aot_module_simplified(module, inputs, **options))
 

@@ -1,4 +1,4 @@
-"""Makes a compiled backward pass raise where AOTAutograd would let it give wrong gradients."""
+"""Makes a compiled backward pass raise where AOTAutograd would give wrong gradients or crash."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C._functorch import is_legacy_batchedtensor
 from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -60,7 +61,20 @@ def _checked_backward(backward: Callable[..., Any], node: Any, *gradients: Any) 
             )
     if not is_graph_retained():
         node.mlc_versions = ()
-    return backward(node, *gradients)
+    return backward(node, *map(_dense, gradients))
+
+
+def _dense(gradient: Any) -> Any:
+    if isinstance(gradient, list):  # Newer releases hand over all in one, for backward to empty.
+        gradient[:] = map(_dense, gradient)
+    if not isinstance(gradient, Tensor):
+        return gradient
+    if is_legacy_batchedtensor(gradient):
+        raise UnsupportedError(
+            "a compiled backward pass takes one gradient at a time; "
+            "leave out is_grads_batched or vectorize, or call torch.func inside the model"
+        )
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _functions_since(first: int, nodes: Iterable[Any]) -> Iterator[Any]:
