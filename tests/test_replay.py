@@ -97,6 +97,19 @@ def test_a_graph_is_a_line_whose_kernels_start_early_if_they_can(gpu):
     assert gpu.edges == [(0, 1, 1, 1), (1, 2, 0, 0)] and len(gpu.executables) == 1
 
 
+def test_parts_of_an_argument_move_with_it(gpu):
+    def describe(size, x, y):
+        tiles = TensorMap(x.part(256, 64), 4, (32, 2), (1, 32), (32, 2))
+        return [Launch(name, 1, [x.part(16, 4)], [y], [tiles]) for name in ("early", "late")]
+
+    program, pairs = host.Launches(gpu.program().kernels, describe), [pair() for _ in range(4)]
+    for x, y in pairs:
+        gpu.launched.clear()
+        gpu.call(program, (x, y))
+        addresses = x[4].data_ptr(), y.data_ptr(), x[68].data_ptr()
+        assert gpu.launched == [(0, 0, addresses)] * 2
+
+
 def test_each_device_and_stream_has_one_arena_for_a_hundred_graphs(gpu):
     programs, tensors = [gpu.program() for _ in range(100)], pair()
     for _, device, stream in itertools.product(range(3), (0, 1), (0, 7)):

@@ -33,6 +33,9 @@ class PlanMemory(ModulePass):
     The arena is shared by all programs, so nothing may stay in it while other code runs. It never
     shrinks, so `@init` does not use it. Externs end a run. So do points in `@backward` where
     enough saved tensors are done with that the gradients should take their place.
+
+    Saved buffers become parts of a few blocks. Launches write and read them there, in place of the
+    vendor's `cat` and `slice_copy`.
     """
 
     name = "plan-memory"
