@@ -51,8 +51,10 @@ def _is_lowered(node: fx.Node) -> bool:
 
 
 def _joined(members: list[fx.Node], output: fx.Node) -> fx.Node:
-    rows = [_call(output, aten.as_strided.default, x, [_count(x)], [1]) for x in members]
-    block = _call(output, aten.cat.default, rows)
+    flat = [x.meta["val"].as_strided([x.meta["val"].numel()], [1]) for x in members]
+    pairs = zip(members, flat)
+    rows = [_call(output, row, aten.as_strided.default, x, [len(row)], [1]) for x, row in pairs]
+    block = _call(output, flat[0].new_empty(sum(map(len, flat))), aten.cat.default, rows)
     block.meta |= {ONLY_SAVED: True, BLOCK_COPY: True}
     return block
 
@@ -62,23 +64,19 @@ def _take_apart(block: fx.Node, members: list[fx.Node]) -> None:
     with graph.inserting_before(members[0]):
         whole = graph.placeholder(f"{members[0].name}_block")
     whole.meta["val"] = block.meta["val"]
-    first_call = next(node for node in graph.nodes if node.op != "placeholder")
-    for member in members:
-        example, end = member.meta["val"], start + _count(member)
-        row = _call(first_call, aten.slice_copy.Tensor, whole, 0, start, end)
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for member, flat in zip(members, (x.meta["val"] for x in block.all_input_nodes)):
+        row = _call(first, flat, aten.slice_copy.Tensor, whole, 0, start, start + len(flat))
         row.meta[BLOCK_COPY] = True
+        example = member.meta["val"]
         layout = [*example.shape], [*example.stride()]
-        member.replace_all_uses_with(_call(first_call, aten.as_strided.default, row, *layout))
+        member.replace_all_uses_with(_call(first, example, aten.as_strided.default, row, *layout))
         graph.erase_node(member)
-        start = end
+        start += len(flat)
 
 
-def _call(before: fx.Node, operator: Any, *args: Any) -> fx.Node:
+def _call(before: fx.Node, example: Tensor, operator: Any, *args: Any) -> fx.Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(operator, args)
-    node.meta["val"] = operator(*fx.map_arg(args, lambda source: source.meta["val"]))
+    node.meta["val"] = example
     return node
-
-
-def _count(node: fx.Node) -> int:
-    return node.meta["val"].numel()
